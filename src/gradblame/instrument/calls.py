@@ -131,15 +131,6 @@ class Calls:
         link = above.children.get(id(code) + offset)
         return above.below(code, offset) if link is None else link
 
-    def link_in_passing(self, frame: FrameType, depth: int) -> Link:
-        """The same for so many of torch's frames that are about to end, in which nothing need be left."""
-        caller = frame.f_back
-        if caller is None or frame.f_trace is not None:
-            return self.link_at(frame)
-        above = self.link_at(caller) if depth == 1 else self.link_in_passing(caller, depth - 1)
-        link = above.children.get(id(frame.f_code) + frame.f_lasti)
-        return above.below(frame.f_code, frame.f_lasti) if link is None else link
-
     def _position(self, code: CodeType, offset: int) -> Position:
         if known := self._positions.get(id(code) + offset):
             return known[0]

@@ -16,12 +16,19 @@ LONGEST_ACCUMULATION = 256
 class Clock:
     """Counts steps, and hands out ordinals."""
 
+    __slots__ = (
+        "_counter", "_events", "_events_before", "_known", "_sites", "catch_up", "count", "has_begun",
+        "has_optimizer", "is_over", "passes", "reserved", "settle", "step", "was_updated",
+    )  # fmt: skip
+
     def __init__(self) -> None:
         self._counter = itertools.count(1)
         self.count, self.reserved = self._counter.__next__, 0
         """Their sum is an ordinal, for a caller that has caught up already."""
         self.catch_up: Callable[[], object] = bool
         """Reserves the ordinals of the nodes that were made unseen since the last event."""
+        self.settle: Callable[[], object] = bool
+        """Works off the backlog. So does any other look at the clock."""
         self.has_optimizer = False
         self.passes = 0
         """The backward passes that have ended."""

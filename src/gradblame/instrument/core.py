@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gradblame.instrument.backlog import Backlog
 from gradblame.instrument.calls import Calls
 from gradblame.instrument.clock import Clock
 from gradblame.instrument.internals import TORCH_FOLDER, unwatched
@@ -29,6 +30,7 @@ class Core:
         self.needs = Needs(frozenset(), frozenset(), lambda operation, call: frozenset())
         self.patches = Patches(fail)
         self.clock = Clock()
+        self.backlog = Backlog(self.clock, fail)
         self.schedule = Schedule(self.clock, settings.deep_from)
         self.modes = ModeStack(self.schedule)
         self.calls = Calls(Owners(settings.own, TORCH_FOLDER))

@@ -11,6 +11,7 @@ from gradblame.instrument import internals
 from gradblame.instrument.core import Core
 from gradblame.instrument.first_runs import MOST_LINES, FirstRuns
 from gradblame.instrument.frames import frame_variables
+from gradblame.instrument.shortcuts import Shortcut
 from gradblame.source.owners import Owner
 from gradblame.trace.calls import Call
 
@@ -28,6 +29,7 @@ class GradMode:
     def __init__(self, core: Core, first_runs: FirstRuns) -> None:
         self.core, self.first_runs = core, first_runs
         self.switches = _Switches()
+        self._shortcut = Shortcut(core.marks, 2)
         self._seen: set[Call] = set()
 
     def install(self) -> None:
@@ -50,7 +52,7 @@ class GradMode:
     def _switched(self, switch: object, name: str, caller: FrameType) -> None:
         """The argument is unseen. But if gradients are off later, the last call made while on did it."""
         if torch.is_grad_enabled():
-            call = self.switches.no_grad = self.core.calls.link_in_passing(caller, 1).call
+            call = self.switches.no_grad = self._shortcut.link().call
             if call in self._seen and not self.core.schedule.is_open:
                 return
             if len(self._seen) < MOST_LINES:

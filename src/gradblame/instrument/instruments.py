@@ -60,6 +60,7 @@ class Instruments:
         self.tracer = LineTracer(core.calls)
         self._saved_values = SavedValues(core, SavedTensors(), self.tracer, self.operations)
         self.program = RunningProgram(core, self.optimizers, self._numbers, self._saved_values)
+        self._routine = RoutinePasses(core, self.backwards, self.optimizers, self.program.check_for)
         self.program.loaders = Loaders(core)
         self.program.modes, self.program.replicas = Modes(core, self.backwards), Replicas(core)
 
@@ -98,14 +99,14 @@ class Instruments:
             ):
                 instrument.install()
             self._follow_modes_and_seeds()
-            Leaves(core, self.operations, self._first_runs).install()
+            Leaves(core, self.operations, self.optimizers, self._first_runs).install()
             self.optimizers.on_extended.append(self._writes.read_new_modules)
             self._saved_values.saved.install(core.patches)
             if "saved_checksums" in needs.numbers:
                 self._saved_values.install(self.optimizers)
             if internals.HAS_ENGINE_ENTRY:
                 self.backwards.install()
-                RoutinePasses(core, self.backwards, self.program.looks_sound).install()
+                self._routine.install()
             CompiledCalls(core, self.operations, self.optimizers).install(notice, on_fault)
             schedule.open(1)
         core.modes.sync()
@@ -155,8 +156,11 @@ class Instruments:
 
     def restart(self) -> None:
         """In a forked child, which starts with its parent's steps."""
+        self.core.backlog.restart()
+        self._routine.forget_plans()
         self.core.readings.forget()
         self.core.clock.restart()
+        self.optimizers.steps = 0
         self.core.schedule.restart()
         self.core.schedule.is_recording = False
 

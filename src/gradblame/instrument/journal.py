@@ -40,8 +40,6 @@ class Journal:
         self.emit = self.pending.append
         self.batches = 0
         """How many have been delivered."""
-        self.waits_since = -1
-        """If this equals `batches`, the last backward pass is waiting here, and a step may wait with it."""
         self._scene: Scene | None = None
         self._turn = threading.RLock()
 

@@ -13,6 +13,7 @@ from gradblame.instrument.first_runs import FirstRuns
 from gradblame.instrument.internals import is_compiling, never_compiled, this_thread
 from gradblame.instrument.leaf_numbers import shape_of
 from gradblame.instrument.operations import Operations
+from gradblame.instrument.optimizers import Optimizers
 from gradblame.instrument.own_frames import call_from, without_our_frames
 from gradblame.trace.events.leaves import GradientSet, LeafFlagged, LeafMoved
 
@@ -22,11 +23,18 @@ _WATCHED_ATTRIBUTES = frozenset({"grad", "requires_grad", "data"})
 class Leaves:
     """Listens on every step."""
 
-    def __init__(self, core: Core, operations: Operations, first_runs: FirstRuns) -> None:
-        self.core, self.operations, self.first_runs = core, operations, first_runs
+    def __init__(
+        self, core: Core, operations: Operations, optimizers: Optimizers, first_runs: FirstRuns
+    ) -> None:
+        self.core, self.operations, self.optimizers, self.first_runs = (
+            core,
+            operations,
+            optimizers,
+            first_runs,
+        )
 
     def install(self) -> None:
-        core, schedule, clock = self.core, self.core.schedule, self.core.clock
+        core, schedule, optimizers = self.core, self.core.schedule, self.optimizers
         set_attribute = Parameter.__setattr__
 
         @never_compiled
@@ -40,14 +48,10 @@ class Leaves:
         @never_compiled
         def __setattr__(parameter: Parameter, name: str, value: object) -> None:
             # Each `zero_grad` comes here once for each parameter, so the commonest answer comes first.
-            is_of_interest = name != "grad" or schedule.is_open or not clock.was_updated
-            if value is None and not is_of_interest and type(parameter) is Parameter:
-                return set_attribute(parameter, name, None)
-            if (
-                is_of_interest
-                and name in _WATCHED_ATTRIBUTES
-                and not (is_compiling() or this_thread.is_unwatched)
-            ):
+            if name == "grad" and optimizers.steps and not schedule.is_open:
+                if value is None and type(parameter) is Parameter:
+                    return set_attribute(parameter, name, None)
+            elif name in _WATCHED_ATTRIBUTES and not (is_compiling() or this_thread.is_unwatched):
                 self._set(parameter, name, value, sys._getframe(1))
             try:
                 super(Parameter, parameter).__setattr__(name, value)

@@ -9,6 +9,7 @@ import contextlib
 import sys
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from re import compile as pattern
@@ -41,6 +42,8 @@ STEPS_AFTER_GROWTH = 8
 """When more are alive than ever before, all nodes are marked for so long, so that each kept graph counts."""
 FIRST_NODE_PERIOD = 7
 """Steps. A loss always holds its step's token. So often the first node does too, on which most rest."""
+PASSES_ALIVE = 4
+"""A graph that outlives so many backward passes may be kept by mistake."""
 _UNMARKED = pattern(r"(?s)\s*Error detected in (.*?)\. No forward pass information")
 _ANOMALY_HINT = "Hint: the backtrace further above"
 _QUIET = (
@@ -63,7 +66,7 @@ class StepToken:
 class Mark:
     """When and where a node was made."""
 
-    __slots__ = ("above", "borrowed", "code", "leaves", "offset", "ordinal", "place", "token")
+    __slots__ = ("__weakref__", "above", "borrowed", "code", "leaves", "offset", "ordinal", "place", "token")
     above: Link | None
     """None for a mark from the log."""
     code: CodeType | None
@@ -112,6 +115,21 @@ class _Trace(list[str]):
         return super().__iter__()
 
 
+class LateMark:
+    """On the root of a routine pass. It gets the real mark when the backlog is worked off."""
+
+    __slots__ = ("__weakref__", "mark")
+    mark: Mark | None
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "mark" and _logging is not None:
+            _logging.clock.settle()
+        return object.__getattribute__(self, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(getattr(self, "mark", None) or ())
+
+
 _logging: "Marks | None" = None
 """Those that are installed, if they keep a log."""
 
@@ -124,7 +142,8 @@ def mark_of(node: Node) -> Mark | None:
         return trace
     if trace is not None or _logging is None:
         return getattr(trace, "mark", None)
-    mark = _logging.from_log(node)
+    _logging.clock.catch_up()
+    mark = _logging.from_log(node._sequence_nr(), type(node))
     if mark is not None:
         metadata["traceback_"] = mark
     return mark
@@ -155,6 +174,8 @@ class Marks:
         self.live_tokens: dict[int, weakref.ref[StepToken]] = {}
         self.token = self._token_of(clock.step)
         self.live_tokens.clear()  # The nodes of the leaves keep the first step's alive.
+        self.recent: deque[Callable[[], object]] = deque([type(None)] * PASSES_ALIVE, PASSES_ALIVE)
+        """Weak references to the marks of the latest routine steps, the oldest first."""
         self.listener: Callable[[Mark], None] | None = None
         self.failed: Mark | None = None
         self.wanted = (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
@@ -168,11 +189,18 @@ class Marks:
         self._set_anomaly = torch.set_anomaly_enabled
         self._real_trace: Callable[[], list[str]] = getattr(torch.fx.traceback, "format_stack", list)
 
-    def follow_clock(self) -> None:
+    def tick_at(self, number: int) -> int:
+        """The ordinal of an event in the backlog, which came when the next node had this number."""
+        if self.log is not None:
+            self.log.count_up_to(number)
+        return self.clock.reserve(1)
+
+    def follow_clock(self, number: int | None = None) -> None:
+        """The backlog gives the number that the next node had at the time."""
         if self.token.step < (step := self.clock.forward_step):
             self.token = self._token_of(step)
             if self.log is not None:
-                self.log.count_nodes()
+                self.log.count_nodes() if number is None else self.log.count_up_to(number)
                 self.log.step = step
                 if len(self.live_tokens) > self._most_alive:
                     self._most_alive = len(self.live_tokens)
@@ -192,12 +220,19 @@ class Marks:
     def is_step_alive(self, step: int) -> bool:
         return step in self.live_tokens
 
-    def from_log(self, node: Node) -> Mark | None:
-        log, number = self.log, node._sequence_nr()
+    def deliver(self, reference: weakref.ref[LateMark], number: int, kind: type) -> int:
+        """Give a root its mark, if it is still alive. Returns its ordinal."""
+        if (late := reference()) is not None:
+            late.mark = self.from_log(number, kind)
+        time = None if self.log is None else self.log.time_of(number)
+        return time[0] if time else 0
+
+    def from_log(self, number: int, kind: type) -> Mark | None:
+        log = self.log
         if log is None or (time := log.time_of(number)) is None or (place := log.place_of(number)) is None:
             return None
         mark = Mark()
-        mark.above, mark.place, mark.ordinal = None, (*place, type(node)), time[0]
+        mark.above, mark.place, mark.ordinal = None, (*place, kind), time[0]
         mark.token = self.token if self.token.step == time[1] else self._token_of(time[1])
         return mark
 
@@ -248,11 +283,12 @@ class Marks:
         _logging = self.log = self.lines = None
         self.clock.catch_up = bool
 
-    def _logged(self, log: NodeLog, link: Link | None) -> None:
-        if get_ident() == log.thread and link is not None:
+    def _logged(self, log: NodeLog, mark: Mark) -> None:
+        if get_ident() == log.thread and (link := mark.link) is not None:
             log.saw_mark(link)
             if self._wants_one:
                 self._wants_one = False
+                self.recent.append(weakref.ref(mark))
                 self._apply()
         elif self.clock.has_begun and not is_in_backward():
             self.hold(LONG_HOLD)
@@ -273,7 +309,7 @@ class Marks:
             if self.log is None:
                 mark.ordinal, mark.token = count(), self.token
             else:
-                self._logged(self.log, mark.link)
+                self._logged(self.log, mark)
                 mark.ordinal, mark.token = count() + clock.reserved, self.token
             if self.listener is not None:
                 self.listener(mark)

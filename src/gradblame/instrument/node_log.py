@@ -28,7 +28,10 @@ LONG_HOLD = 1_000
 class Stretch:
     """What runs from one point of a user's line, reached by one chain of calls, to the next point."""
 
-    __slots__ = ("above", "code", "is_muffled", "line", "next", "patterns", "point", "usual")
+    __slots__ = (
+        "above", "at_line", "at_offset", "code", "credit", "is_muffled", "line", "next", "patterns", "point",
+        "point_code", "usual",
+    )  # fmt: skip
 
     def __init__(self, above: Link, code: CodeType | None, line: int, point: Any) -> None:
         self.above, self.code, self.line, self.point = above, code, line, point
@@ -37,8 +40,14 @@ class Stretch:
         """By the number of nodes that it made: where each was made, as marks once showed."""
         self.usual = 0
         """The number of nodes that it made last, if no marks are needed to learn from that."""
-        self.next = self
-        """The line that came after it last time, in the same frame."""
+        self.next: Stretch = UNTRUSTED
+        """The stretch that came after it last time."""
+        self.point_code: CodeType | None = None
+        self.at_line: int = -1
+        self.at_offset: int = -1
+        """Where it begins: at the start of a line, or else at an offset."""
+        self.credit = 0
+        """How many more times it may be entered on trust, as the `next` of another."""
         self.is_muffled: Callable[[], bool] = bool
         """Whether it may go on into lines that no longer tell of themselves."""
 
@@ -70,6 +79,11 @@ class Stretch:
         return self.above.calls.call(position, own.caller or NOWHERE)
 
 
+UNTRUSTED = Stretch.__new__(Stretch)
+"""As the `next` of a stretch, it fits no point."""
+UNTRUSTED.at_line = UNTRUSTED.at_offset = -1
+
+
 class NodeLog:
     """Two logs by sequence number: one gives a node its ordinal and its step, the other its stretch."""
 
@@ -84,8 +98,6 @@ class NodeLog:
         self.bounds, self.stretches = array("q"), list[Stretch | None]()
         """Each stretch made the nodes from its bound up to the next. None stands for nodes with marks."""
         self._starts, self._ends, self._ordinals, self._steps = (array("q") for _ in range(4))
-        self.full_at = 0
-        """Up to this number, a stretch that has made its usual nodes may be logged without `close`."""
         self._has_moved = False
         self._follow_this_thread()
 
@@ -102,10 +114,14 @@ class NodeLog:
             self.stretch, self.marked = Stretch(self.stretch.above.calls.root, None, 0, None), {}
         self.hold_marks(2)
 
-    def count_nodes(self, end: int = 0) -> None:
+    def count_nodes(self) -> None:
         """Give ordinals to the nodes that were made since the last event."""
-        start, end = self._counted, end or sequence_number()
-        if end > start and get_ident() == self.thread:
+        self.clock.settle()
+        if get_ident() == self.thread:
+            self.count_up_to(sequence_number())
+
+    def count_up_to(self, end: int) -> None:
+        if end > (start := self._counted):
             self._counted = end
             self._ends.append(end)
             self._ordinals.append(self.clock.reserve(end - start))
@@ -116,10 +132,11 @@ class NodeLog:
 
     def saw_mark(self, link: Link) -> None:
         """In the followed thread. A leaf's node takes no number, so it comes with that of the one before."""
+        self.clock.settle()
         end = sequence_number()
         if end - 1 > self._counted:
-            self.count_nodes(end - 1)
-        self._counted = end
+            self.count_up_to(end - 1)
+        self._counted, self.stretch.usual = end, 0
         if end > self.opened_at and len(self.marked) < MOST_ENTRIES:
             self.marked.setdefault(end - 1, link)
 
@@ -137,12 +154,9 @@ class NodeLog:
             self.bounds.append(first)
         if len(self.bounds) > MOST_ENTRIES:
             self._trim(self.bounds, self.stretches)
-        self.full_at = end + MOST_ENTRIES // 8
 
     def time_of(self, number: int) -> tuple[int, int] | None:
-        """The ordinal and the step of a node that has no mark."""
-        if number >= self._counted:
-            self.count_nodes()
+        """The ordinal and the step of a node that has no mark, and has been counted."""
         index = bisect_right(self._starts, number) - 1
         if index < 0 or number >= self._ends[index]:
             return None
@@ -171,6 +185,7 @@ class NodeLog:
 
     def _trim(self, numbers: "array[int]", *others: Any) -> None:
         """The graphs of the latest steps may yet fail. If they fill the log, marks take over."""
+        self.clock.settle()
         cut = len(numbers) // 2
         time = self.time_of(numbers[cut])
         if time is not None and time[1] + 1 >= self.step:

@@ -13,9 +13,18 @@ import torch
 from torch import Tensor
 
 from gradblame.instrument import internals
+from gradblame.instrument.calls import Link
 from gradblame.instrument.core import Core
-from gradblame.instrument.internals import is_capturing, is_compiling, never_compiled, this_thread
+from gradblame.instrument.internals import (
+    is_capturing,
+    is_compiling,
+    never_compiled,
+    sequence_number,
+    this_thread,
+    versions_of,
+)
 from gradblame.instrument.leaf_states import leaf_states
+from gradblame.instrument.shortcuts import Shortcut
 from gradblame.trace.calls import Call
 from gradblame.trace.events import Event
 from gradblame.trace.events.optimizers import (
@@ -77,6 +86,8 @@ class _Followed(weakref.ref[Any]):
     thread: int
     """That which built it, or stepped it last."""
     passes_seen = 0
+    routine_pass: object = None
+    """That which its last routine step followed."""
 
 
 class Optimizers:
@@ -89,6 +100,10 @@ class Optimizers:
         """Other instruments, in an audit."""
         self.steps = 0
         """Of all optimizers together."""
+        self.routine_pass: object = None
+        self.routine_thread = 0
+        """Set while the last backward pass waits for its batch. A step in that thread may wait with it."""
+        self._shortcut = Shortcut(core.marks, 2)
         self._followed: dict[int, _Followed] = {}
         self._numbers = itertools.count(1)
         self._may_have_changed = False
@@ -139,8 +154,8 @@ class Optimizers:
             followed.number, followed.held, is_extended = next(self._numbers), [], True
         followed.thread = threading.get_ident()
         if is_extended:
-            core.clock.has_optimizer = self._may_have_changed = True
             core.journal.emit(OptimizerExtended(core.clock.tick(), followed.number, call))
+            core.clock.has_optimizer = self._may_have_changed = True
         return followed
 
     def _changes(self) -> list[Event]:
@@ -197,33 +212,35 @@ class Optimizers:
         if not has_closure(args, kwargs) and type(optimizer).__module__.startswith("torch.optim."):
             core.modes.leave()
 
-    def _after_routine(self, optimizer: Any, caller: FrameType) -> bool:
-        """The short way, for a step that follows a routine pass. False if this is not one."""
-        core, clock, journal = self.core, self.core.clock, self.core.journal
+    def _after_routine(self, optimizer: Any) -> bool:
+        """The short way, for the first step after a routine pass. False if this is not one."""
         followed = self._followed.get(id(optimizer))
-        if journal.waits_since != journal.batches or core.schedule.is_open or followed is None:
-            return False
-        if followed.passes_seen == clock.passes:
+        if followed is None or followed.routine_pass is self.routine_pass:
             return False
         try:
             parameters, rates = [], []
-            for group in getattr(optimizer, "param_groups", ()):
+            for group in optimizer.param_groups:
                 if type(rate := group.get("lr")) is not float or not rate:
                     return False
                 parameters += group["params"]
                 rates.append(rate)
-            followed.passes_seen, self.steps = clock.passes, self.steps + 1
-            call, versions = (
-                core.calls.link_in_passing(caller, 1).call,
-                tuple(internals.versions_of(parameters)),
-            )
-            fields = (clock.tick(), clock.step, followed.number, call, False, versions, (), 0, tuple(rates))
-            journal.emit(tuple.__new__(StepEnds, fields + _LATER_FIELDS))
-            clock.updated()
-            core.marks.follow_clock()
+            followed.routine_pass, self.steps = self.routine_pass, self.steps + 1
+            link, versions = self._shortcut.link(), versions_of(parameters)
+            self.core.backlog.add((self._count, followed, sequence_number(), link, versions, rates))
         except Exception as fault:
-            core.fail(fault)
+            self.core.fail(fault)
         return True
+
+    def _count(
+        self, followed: _Followed, number: int, link: Link, versions: list[int], rates: list[float]
+    ) -> None:
+        core, clock = self.core, self.core.clock
+        followed.passes_seen, ordinal = clock.passes, core.marks.tick_at(number)
+        if followed() is not None:
+            fields = (ordinal, clock.step, followed.number, link.call, False, tuple(versions), (), 0)
+            core.journal.emit(tuple.__new__(StepEnds, (*fields, tuple(rates), *_LATER_FIELDS)))
+        clock.updated()
+        core.marks.follow_clock(number)
 
     @never_compiled
     def _after(self, optimizer: object, args: object, kwargs: object) -> None:
@@ -232,7 +249,10 @@ class Optimizers:
         core, clock = self.core, self.core.clock
         if core.marks.lines is not None:
             core.marks.lines.wake()
-        if this_thread.is_unwatched or self._after_routine(optimizer, sys._getframe(1)) or is_capturing():
+        if this_thread.is_unwatched:
+            return
+        is_after_routine = self.routine_pass is not None and self.routine_thread == threading.get_ident()
+        if (is_after_routine and self._after_routine(optimizer)) or is_capturing():
             return
         with core.guard():
             call = core.calls.at(sys._getframe(1))
@@ -243,7 +263,7 @@ class Optimizers:
                     core.schedule.begin_step()
                 core.schedule.count_step()
             followed.passes_seen = clock.passes
-            versions = tuple(internals.versions_of(parameters))
+            versions = tuple(versions_of(parameters))
             event = StepEnds(
                 clock.tick(),
                 clock.step,

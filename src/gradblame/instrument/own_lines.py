@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from gradblame.instrument.calls import Calls, Link, path_of
 from gradblame.instrument.internals import is_in_backward, never_compiled, sequence_number
-from gradblame.instrument.node_log import NodeLog, Stretch
+from gradblame.instrument.node_log import UNTRUSTED, NodeLog, Stretch
 from gradblame.instrument.own_frames import STAND_IN_NAME
 from gradblame.instrument.patches import MethodSpy, Patches, RestingSpy
 from gradblame.source.owners import Owner
@@ -26,6 +26,8 @@ TOOLS = (4, 3)
 """Python sets the other places aside for debuggers, coverage, profilers and optimisers."""
 QUIET_RUNS, QUIET_RUNS_PER_STEP = 200, 8
 """A point that has run so often and never made a node is muted, or plain Python would run much slower."""
+CREDIT = 100
+"""Runs of a point on trust. Then its frame is looked at, its runs are counted and the log is trimmed."""
 MOST_POINTS = 200_000
 """A program that keeps compiling new code must not fill the memory with it."""
 Form = Literal["line", "resume", "branch", "jump", "return"]
@@ -72,6 +74,8 @@ class OwnLines:
         """These have made nodes."""
         self._visitor = _Visitor()
         self._resting: Sequence[MethodSpy] = ()
+        self._cut = (UNTRUSTED, UNTRUSTED)
+        """While spies rest, no point is entered on trust. This is the stretch and its `next`."""
         log.on_pattern = self._learnt
 
     def install(self, tool: int, patches: Patches) -> None:
@@ -81,8 +85,7 @@ class OwnLines:
         patches.on_undo(self._undo)
         atexit.register(self._undo)  # Python goes on calling back while it clears our modules.
         for name, form in _EVENTS.items():
-            callback = self._line_callback() if form == "line" else self._callback(form)
-            MONITORING.register_callback(tool, getattr(events, name), callback)
+            MONITORING.register_callback(tool, getattr(events, name), self._trusting(form))
         MONITORING.register_callback(tool, events.PY_START, self._started)
         MONITORING.set_events(tool, events.PY_START)
         MONITORING.restart_events()  # An earlier watch of this process has heard of each function already.
@@ -104,12 +107,16 @@ class OwnLines:
 
     def rest(self, spies: Sequence[MethodSpy]) -> None:
         """Until `wake`, or until the next of the user's lines in any thread."""
-        self._resting = spies
+        stretch = self.log.stretch
+        if spies and not self._resting:
+            self._resting, self._cut, stretch.next = spies, (stretch, stretch.next), UNTRUSTED
         for spy in spies:
             spy.__class__ = RestingSpy
 
     def wake(self) -> None:
         spies, self._resting = self._resting, ()
+        if spies:
+            self._cut[0].next = self._cut[1]
         for spy in spies:
             spy.__class__ = MethodSpy
 
@@ -145,44 +152,52 @@ class OwnLines:
     def _is_own(self, code: CodeType) -> bool:
         return self.calls.owners[code.co_filename] is Owner.USER and code.co_name != STAND_IN_NAME
 
-    def _line_callback(self) -> Callable[[CodeType, int], object]:
-        """Most lines follow the same line as last time, and then need no look at their frame."""
-        log, in_full = self.log, self._callback("line")
+    def _trusting(self, form: Form) -> Callable[..., object]:
+        """Most points follow the same point as last time, and then need no look at their frame.
+
+        A stretch stands for its callers too, so this holds for a call and a return as it does for a line.
+        """
+        log, in_full = self.log, self._callback(form)
         add_bound, add_stretch = log.bounds.append, log.stretches.append
-
-        @never_compiled
-        def reached(code: CodeType, line: int) -> object:
-            before = log.stretch
-            stretch = before.next
-            if stretch.line != line or stretch.code is not code or stretch is before:
-                return in_full(code, line)
-            if self._resting or get_ident() != log.thread:
-                return in_full(code, line)
-            if (point := stretch.point) is not None and point.is_quiet:
-                point.runs += 1
-                if point.runs >= QUIET_RUNS + QUIET_RUNS_PER_STEP * log.step:
-                    return in_full(code, line)
-            if (number := sequence_number()) != (first := log.opened_at):
-                if number - first != before.usual or log.marked or number > log.full_at:
-                    return in_full(code, line)
-                add_stretch(before)
-                add_bound(first)
-                log.opened_at = number
-            log.stretch = stretch
-            return None
-
-        return reached
-
-    def _callback(self, form: Form) -> Callable[..., object]:
-        log, calls, getframe, disable = self.log, self.calls, sys._getframe, MONITORING.DISABLE
-        is_jump, shift, depth = form in ("branch", "jump"), form == "return", 1 + (form == "line")
+        is_line, is_jump, shift = form == "line", form in ("branch", "jump"), int(form == "return")
 
         @never_compiled
         def reached(code: CodeType, source: int, target: Any = None) -> object:
+            before = log.stretch
+            stretch = before.next
+            if (
+                (
+                    stretch.at_line == source
+                    if is_line
+                    else stretch.at_offset == (target if is_jump else source + shift)
+                )
+                and stretch.point_code is code
+                and stretch.credit
+                and get_ident() == log.thread
+            ):
+                if (number := sequence_number()) != (first := log.opened_at):
+                    if number - first != before.usual:
+                        return in_full(code, source, target)
+                    add_stretch(before)
+                    add_bound(first)
+                    log.opened_at = number
+                stretch.credit -= 1
+                log.stretch = stretch
+                return None
+            return in_full(code, source, target)
+
+        return reached
+
+    def _callback(self, form: Form) -> Callable[[CodeType, int, Any], object]:
+        log, calls, getframe, disable = self.log, self.calls, sys._getframe, MONITORING.DISABLE
+        is_jump, shift = form in ("branch", "jump"), form == "return"
+
+        @never_compiled
+        def reached(code: CodeType, source: int, target: Any) -> object:
             try:
                 if self._resting:
                     self.wake()
-                frame = getframe(depth)
+                frame = getframe(2)
                 above: Any = frame.f_trace
                 if type(above) is not Link:
                     above = calls.above(frame)
@@ -197,14 +212,13 @@ class OwnLines:
                 if get_ident() == log.thread:
                     if (number := sequence_number()) != log.opened_at:
                         log.close(number)
-                    log.stretch = stretch
-                    if depth == 2 and before.above is above and before.code is code:
-                        before.next = stretch
+                    log.stretch = before.next = stretch
                 else:
                     self._in_other_thread()
+                runs, stretch.credit = CREDIT + 1 - stretch.credit, CREDIT
                 if (point := stretch.point) is not None and point.is_quiet:
-                    point.runs += 1
-                    if point.runs > QUIET_RUNS + QUIET_RUNS_PER_STEP * log.step:
+                    point.runs += runs
+                    if point.runs > QUIET_RUNS + QUIET_RUNS_PER_STEP * log.step and self._is_hot(point):
                         return disable if self._mute(form, point, source, before) else None
             except RecursionError:  # The program is about to have its own.
                 pass
@@ -213,6 +227,10 @@ class OwnLines:
             return None
 
         return reached
+
+    def _is_hot(self, point: _Point) -> bool:
+        """By the clock: the log's step lags while there is a backlog."""
+        return point.runs > QUIET_RUNS + QUIET_RUNS_PER_STEP * self.log.clock.forward_step
 
     def _is_within_line(self, form: Form, code: CodeType, source: int, target: int) -> bool:
         """Any other jump leads to the start of a line, which is a point anyway."""
@@ -238,9 +256,15 @@ class OwnLines:
                 self.on_first_run()
         self.log.hold_marks(1)
         if form == "return":
-            return self._rest_of_line(above, key, point, frame.f_back)
-        stretch = above.stretches[key] = Stretch(above, code, point.line, point)
-        stretch.is_muffled = lambda: id(code) in self._muffled
+            stretch = self._rest_of_line(above, key, point, frame.f_back)
+        else:
+            stretch = above.stretches[key] = Stretch(above, code, point.line, point)
+            stretch.is_muffled = lambda: id(code) in self._muffled
+        stretch.point_code, stretch.credit = code, CREDIT
+        if form == "line":
+            stretch.at_line = point.line
+        else:
+            stretch.at_offset = key - id(code)
         return stretch
 
     def _rest_of_line(self, above: Link, key: int, point: _Point | None, frame: FrameType | None) -> Stretch:

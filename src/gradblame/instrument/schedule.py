@@ -95,7 +95,7 @@ class Schedule:
         step = self.clock.step
         self.alert(site)
         if (site, size) not in self._alerts and len(self._alerts) < MOST_ALERTS:
-            if self._minds_sizes(site, step):
+            if self.minds_sizes(site, 0):
                 self._last_new_shape = step
                 self.alert((site, size))
             elif self.is_open and len(self._alerts) < MOST_ALERTS // 2:
@@ -110,20 +110,32 @@ class Schedule:
             self._last_counted = step
             self.audited_steps += 1
 
-    def is_routine(self, site: Hashable, size: int) -> bool:
-        """Whether a backward pass would open no audit, even if it began a step."""
-        step = self.clock.step + 1
-        if step >= self._next or (self.deep_from is not None and step + 1 >= self.deep_from):
-            return False
-        alerts = self._alerts
-        if (site, size) in alerts or len(alerts) >= MOST_ALERTS:
-            return True
-        return site in alerts and not self._minds_sizes(site, step)
+    def routine_steps(self, site: Hashable) -> int:
+        """How many steps may begin before an audit is due, or `minds_sizes` has another answer."""
+        step, end = self.clock.step, self._next
+        if site not in self._alerts and len(self._alerts) < MOST_ALERTS:
+            return 0
+        if self.deep_from is not None:
+            end = min(end, self.deep_from - 1)
+        if not self._sizes_vary(site) and (blind_until := self._blind_until(step + 1)) > step:
+            end = min(end, blind_until + 1)
+        return end - step - 1
 
-    def _minds_sizes(self, site: Hashable, step: int) -> bool:
-        if self.operations > ALLOWANCE and self._sizes[site] >= SIZES_THAT_VARY:
-            return False
-        return step - self._last_new_shape > max(8, step // 10)
+    def knows(self, site: Hashable, size: int) -> bool:
+        return (site, size) in self._alerts
+
+    def minds_sizes(self, site: Hashable, steps_ahead: int = 1) -> bool:
+        """Whether a graph of a new size would be audited."""
+        step = self.clock.step + steps_ahead
+        return (
+            len(self._alerts) < MOST_ALERTS and not self._sizes_vary(site) and step > self._blind_until(step)
+        )
+
+    def _sizes_vary(self, site: Hashable) -> bool:
+        return self.operations > ALLOWANCE and self._sizes[site] >= SIZES_THAT_VARY
+
+    def _blind_until(self, step: int) -> int:
+        return self._last_new_shape + max(8, step // 10)
 
     def count(self, makes_graph: bool, elements: int) -> None:
         self.operations += 1

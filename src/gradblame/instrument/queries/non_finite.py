@@ -3,6 +3,7 @@
 import math
 import sys
 import weakref
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -83,9 +84,9 @@ class NonFiniteAnswers(LoaderAnswers):
             self._risky.add(backward.event.call.path)
         return risk
 
-    def looks_sound(self, path: tuple[Line, ...]) -> bool:
-        """After a routine pass, which no rule hears in time to ask `has_bad_witness`."""
-        return path not in self._risky or all(map(is_finite, self._witnesses(path)))
+    def check_for(self, path: tuple[Line, ...]) -> Callable[[], bool] | None:
+        """For after routine passes, which no rule hears in time to ask `has_bad_witness`."""
+        return (lambda: all(map(is_finite, self._witnesses(path)))) if path in self._risky else None
 
     def has_bad_witness(self) -> bool:
         return not all(map(is_finite, self._witnesses(self._backward.event.call.path)))
