@@ -36,15 +36,14 @@ class Origins(Listener):
         name, inputs, outputs = operation.name, operation.inputs, operation.outputs
         if not outputs or name == "grad":
             return
+        storages = [value.storage for value in inputs]
         for output in outputs:
             self.made_by.setdefault(output.id, operation)
-            if not any(value.storage == output.storage for value in inputs):
+            if output.storage not in storages:
                 self.first_made[output.storage] = operation.ordinal
                 if operation.grad_mode == "inference":
                     self.inference[output.storage] = (operation.call, operation.switch)
-            elif (name == "data" or inputs[0].id in self.through_data) and output.storage == inputs[
-                0
-            ].storage:
+            elif (name == "data" or inputs[0].id in self.through_data) and output.storage == storages[0]:
                 self.through_data[output.id] = None
         is_rescaled = name in _RESCALING and len(inputs) == 1 and inputs[0].id in self.fresh
         is_literal = name == "tensor" and not inputs and outputs[0].size <= LONGEST_LITERAL

@@ -1,14 +1,15 @@
 """Checksums of a tensor's memory, to tell whether it has changed."""
 
-import ctypes
 import math
 import zlib
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
 from gradblame.instrument.internals import is_readable
+from gradblame.instrument.raw_memory import bytes_at
 from gradblame.instrument.readings import Readings
 
 BLOCK_BYTES = 4_096
@@ -56,7 +57,9 @@ class Checksum:
     def __init__(self, readings: Readings, tensor: Tensor, region: Region | None = None) -> None:
         self.value: int | None = None
         """None if the values cannot be read. Those of a device come with the next `readings.settle()`."""
-        if is_readable(tensor):
+        if region is None:
+            self.value = small_checksum(tensor)
+        if self.value is None and is_readable(tensor):
             region = region or Region.of(tensor)
             if tensor.is_cpu and region.is_dense:
                 self.value = dense_checksum(tensor.untyped_storage(), region)
@@ -68,6 +71,19 @@ class Checksum:
 
     def differs_from(self, other: "Checksum") -> bool:
         return None not in (self.value, other.value) and self.value != other.value
+
+
+def small_checksum(tensor: Tensor) -> int | None:
+    """What `Checksum` would give, if that is quickly had: the tensor is all of a small storage on the CPU."""
+    if type(tensor) not in (Parameter, Tensor) or not tensor.is_cpu:
+        return None
+    try:
+        storage, length = tensor.untyped_storage(), tensor.nbytes
+        if 0 < length == storage.nbytes() <= BLOCK_BYTES * MOST_BLOCKS and tensor.is_contiguous():
+            return zlib.crc32(bytes_at(address)[:length]) if (address := storage.data_ptr()) else None
+    except RuntimeError:
+        pass
+    return None
 
 
 def sample_of(tensor: Tensor, region: Region) -> Tensor:
@@ -85,7 +101,7 @@ def sample_of(tensor: Tensor, region: Region) -> Tensor:
 
 def checksum_of_sample(sample: Tensor) -> int:
     """For a contiguous tensor on the CPU."""
-    return zlib.crc32(ctypes.string_at(sample.data_ptr(), sample.nbytes))
+    return zlib.crc32(bytes_at(sample.data_ptr())[: sample.nbytes])
 
 
 def _gap(region: Region) -> int:
@@ -98,10 +114,10 @@ def dense_checksum(storage: UntypedStorage | None, region: Region) -> int | None
     start, length = region.offset * region.dtype.itemsize, region.size[0] * region.dtype.itemsize
     if storage is None or start + length > storage.nbytes():
         return None
-    address = storage.data_ptr() + start
+    memory = bytes_at(storage.data_ptr() + start)
     if length <= BLOCK_BYTES * MOST_BLOCKS:
-        return zlib.crc32(ctypes.string_at(address, length))
+        return zlib.crc32(memory[:length])
     gap, total = _gap(region) * region.dtype.itemsize, 0
-    for block in range(address, address + gap * MOST_BLOCKS, gap):
-        total = zlib.crc32(ctypes.string_at(block, BLOCK_BYTES), total)
+    for block in range(0, gap * MOST_BLOCKS, gap):
+        total = zlib.crc32(memory[block : block + BLOCK_BYTES], total)
     return total

@@ -1,4 +1,4 @@
-"""Walks over a live autograd graph. None recurses, and each visits a node once."""
+"""Walks over a live autograd graph. None recurses deeply, and each visits a node once."""
 
 import re
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from gradblame.instrument.internals import Node, cached_by_class, leaf_of
+from gradblame.instrument.internals import LEAF_NODE, Node, cached_by_class, leaf_of
 from gradblame.instrument.leaf_numbers import LeafNumbers
 from gradblame.instrument.marks import Mark, mark_of
 from gradblame.trace import graphs
@@ -86,26 +86,28 @@ def failed_mark(roots: Iterable[Node], name: str) -> Mark | None:
 
 def operation_of(node: Node) -> str:
     """`NativeBatchNormBackward0` gives `NativeBatchNorm`."""
-    return _operation(type(node))
+    return _names(type(node))[1]
 
 
 @cached_by_class
-def _operation(kind: type) -> str:
-    return re.sub(r"Backward\d*$", "", kind.__name__)
+def _names(kind: type) -> tuple[str, str]:
+    return kind.__name__, re.sub(r"Backward\d*$", "", kind.__name__)
 
 
-def leaves_below(root: Node, mark: Mark | None, numbers: LeafNumbers) -> int:
+def leaves_below(root: Node, mark: Mark | None, numbers: LeafNumbers, depth: int = 8) -> int:
     """As a set of bits. Each node's answer stays on its mark, so a long chain is walked once."""
     if mark is None:
         return _walk_to_leaves(root, numbers)
     if (bits := getattr(mark, "leaves", None)) is None:
         bits = 0
         for child in edges_of(root):
-            if (leaf := leaf_of(child)) is not None:
-                bits |= 1 << numbers.of(leaf)
+            if isinstance(child, LEAF_NODE):
+                bits |= 1 << numbers.of(child.variable)
             elif child is not None:
-                below = getattr(mark_of(child), "leaves", None)
-                bits |= _walk_to_leaves(child, numbers) if below is None else below
+                earlier = mark_of(child)
+                if (below := getattr(earlier, "leaves", None)) is None:
+                    below = leaves_below(child, earlier if depth else None, numbers, depth - 1)
+                bits |= below
         mark.leaves = bits
     return bits
 
@@ -143,26 +145,28 @@ class Walk:
         self.edges: list[tuple[int, ...]] = []
         nodes, index = self.nodes, self.index
         for number, node in enumerate(nodes):
-            edges = edges_of(node)
-            for child in edges:
-                if child is not None and child not in index:
-                    index[child] = len(nodes)
+            edges = []
+            for child in edges_of(node):
+                place = NO_NODE if child is None else index.setdefault(child, len(nodes))
+                if place == len(nodes):
                     nodes.append(child)
                     self.parents.append(number)
-            self.edges.append(tuple([index.get(child, NO_NODE) for child in edges]))
+                edges.append(place)
+            self.edges.append(tuple(edges))
 
     def leaves(self) -> list[Tensor]:
-        return [leaf for leaf in map(leaf_of, self.nodes) if leaf is not None]
+        return [node.variable for node in self.nodes if type(node) is LEAF_NODE]
 
     def describe(self, numbers: LeafNumbers) -> graphs.Graph:
         nodes = []
         for node, edges, parent in zip(self.nodes, self.edges, self.parents, strict=True):
-            kind, mark, leaf = type(node), mark_of(node), leaf_of(node)
-            number = 0 if leaf is None else numbers.of(leaf)
-            if mark and leaf is None and (link := mark.link) is not None and kind not in link.kinds:
-                link.kinds += (kind,)
-            ordinal, call, step = (mark.ordinal, mark.call, mark.token.step) if mark else (0, None, 0)
-            nodes.append(
-                graphs.Node(kind.__name__, _operation(kind), ordinal, edges, parent, number, call, step)
-            )
+            kind, mark, call, ordinal, step = type(node), mark_of(node), None, 0, 0
+            leaf = numbers.of(node.variable) if kind is LEAF_NODE else 0
+            if mark is not None:
+                link, ordinal, step = mark.link, mark.ordinal, mark.token.step
+                call = mark.call if link is None else link.call
+                if link is not None and not leaf and kind not in link.kinds:
+                    link.kinds += (kind,)
+            fields = (*_names(kind), ordinal, edges, parent, leaf, call, step)
+            nodes.append(tuple.__new__(graphs.Node, fields))
         return graphs.Graph(tuple(nodes))

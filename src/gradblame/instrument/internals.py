@@ -129,7 +129,7 @@ dispatch_modes: Callable[[], int] = _optional("torch._C._len_torch_dispatch_stac
 _is_tracing = _optional("torch._C._is_tracing", _FOR_CHECKS, bool)
 _creation_meta = _optional("torch._C._autograd._get_creation_meta", Need(("view-modified",)))
 _FUNCTION_NODE = _optional("torch._C._FunctionBase", _FOR_WRITES, ())
-_LEAF_NODE = _optional("torch._C._functions.AccumulateGrad", _FOR_CHECKS)
+LEAF_NODE = _optional("torch._C._functions.AccumulateGrad", _FOR_CHECKS)
 each_norm: Callable[..., Sequence[Tensor]] = _optional(
     "torch._foreach_norm", Need(()), lambda tensors, order=2: [t.norm(order) for t in tensors]
 )
@@ -267,13 +267,13 @@ def is_plain(kind: type) -> bool:
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     """The same object for as long as the memory lives. Sparse, mkldnn and vmap tensors have none."""
     try:
-        return tensor.untyped_storage() if is_plain(type(tensor)) else None
+        return tensor.untyped_storage() if type(tensor) is Tensor or is_plain(type(tensor)) else None
     except RuntimeError:
         return None
 
 
 def is_readable(tensor: Tensor) -> bool:
-    is_ordinary = is_plain(type(tensor)) and tensor.layout == torch.strided and not tensor.is_nested
+    is_ordinary = is_plain(type(tensor)) and tensor.layout is torch.strided and not tensor.is_nested
     return (
         is_ordinary
         and (tensor.is_cpu or tensor.device.type not in LAZY_DEVICES)
@@ -328,7 +328,7 @@ def names_in_backward(node: Node) -> tuple[str, ...]:
 
 
 def leaf_of(node: Node) -> Tensor | None:
-    return node.variable if type(node) is _LEAF_NODE else None
+    return node.variable if type(node) is LEAF_NODE else None
 
 
 @cached_by_class

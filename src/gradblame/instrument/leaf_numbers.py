@@ -28,7 +28,11 @@ class LeafNumbers:
     def known(self, leaf: Tensor) -> int:
         """0 if it has none. Every Parameter is seen being made, and any other leaf is told by its shape."""
         entry = self._by_id.get(id(leaf))
-        if entry is None or entry[1] is not type(leaf) or entry[2] not in (None, shape_of(leaf)):
+        if (
+            entry is None
+            or entry[1] is not type(leaf)
+            or (entry[2] is not None and entry[2] != shape_of(leaf))
+        ):
             return 0
         return entry[0]
 

@@ -21,15 +21,9 @@ def leaf_states(core: Core, leaves: Iterable[Tensor]) -> tuple[LeafState, ...]:
     checksums = [Checksum(readings, leaf) if has_checksums else None for leaf in leaves]
     readings.settle()
     sizes = iter(measured)
-    return tuple(
-        LeafState(
-            core.leaves.of(leaf),
-            leaf.requires_grad,
-            version_of(leaf),
-            has_hooks(leaf),
-            None if gradient is None else next(sizes),
-            0 if gradient is None else core.storages.number_of(gradient),
-            checksum.value if checksum else None,
-        )
-        for leaf, gradient, checksum in zip(leaves, gradients, checksums, strict=True)
-    )
+    states, number_of, storage_of = [], core.leaves.of, core.storages.number_of
+    for leaf, gradient, checksum in zip(leaves, gradients, checksums, strict=True):
+        size, storage = (None, 0) if gradient is None else (next(sizes), storage_of(gradient))
+        flags = (number_of(leaf), leaf.requires_grad, version_of(leaf), has_hooks(leaf))
+        states.append(tuple.__new__(LeafState, (*flags, size, storage, checksum and checksum.value)))
+    return tuple(states)

@@ -17,18 +17,18 @@ def norms(readings: Readings, tensors: Sequence[Tensor]) -> list[float]:
     A norm is 0 only if every entry is, and finite if every entry is. It is 1 where the values cannot be read.
     """
     sizes = [1.0] * len(tensors)
-    alike: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
+    alike: dict[tuple[torch.device | None, torch.dtype], dict[int, Tensor]] = {}
     for index, tensor in enumerate(tensors):
         values = tensor.coalesce().values() if tensor.is_sparse else tensor
         if is_readable(values):
-            alike.setdefault((values.device, values.dtype), {})[index] = (
+            alike.setdefault((None if values.is_cpu else values.device, values.dtype), {})[index] = (
                 values.detach() if values.requires_grad else values
             )
         elif tensor.is_sparse or not tensor.numel():
             sizes[index] = 0.0
     for (device, _), group in alike.items():
         members = list(group.values())
-        if device.type == "cpu":
+        if device is None:
             for (index, values), size in zip(group.items(), map(item_of, each_norm(members)), strict=True):
                 sizes[index] = size if _is_sound(size) else item_of(values.abs().max())
         else:

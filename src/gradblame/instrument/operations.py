@@ -50,12 +50,13 @@ _DETOUR_FRAMES = 4
 """What a function mode puts between a function of torch's and its caller."""
 _UNHEARD = (torch.optim.__path__[0], torch.distributions.constraints.__file__)
 """A step is one event, and a distribution's checks of its arguments feed nothing."""
+_USUAL = frozenset({Tensor, torch.nn.Parameter})
 _NO_ARGUMENTS: dict[str, Any] = {}
 _REQUIRES_GRAD, _IS_FINITE = attrgetter("requires_grad"), attrgetter("is_finite")
 
 
 def _are_plain(tensors: list[Tensor]) -> bool:
-    return all(map(internals.is_plain, map(type, tensors)))
+    return _USUAL.issuperset(map(type, tensors)) or all(map(internals.is_plain, map(type, tensors)))
 
 
 class _Mode(TorchFunctionMode):
@@ -250,10 +251,11 @@ class Operations:
         if "requires_grad" in kwargs and outputs and outputs[0].requires_grad and outputs[0].is_leaf:
             core.leaves.made(outputs[0], call)
         wanted = self._wanted(name, call, bool(outputs))
-        values, bad = self._results(live, outputs, "finite" in wanted)
+        is_measured = len(wanted) > (is_suspect := "finite" in wanted)
+        values, bad = self._results(live, outputs, is_suspect)
         grad_mode, switch = self.grad_mode.now(call, live.caller)
         live.has_graph = grad_mode == "on" and any(map(_REQUIRES_GRAD, values))
-        event = Operation(
+        fields = (
             live.ordinal,
             core.clock.forward_step,
             name,
@@ -268,11 +270,11 @@ class Operations:
             switch,
             live.escapes,
             live.adopted,
-            statistics.measure(core.readings, wanted, name, live.inputs, outputs) if wanted else None,
+            statistics.measure(core.readings, wanted, name, live.inputs, outputs) if is_measured else None,
             bad,
         )
-        core.journal.emit(event)
-        self._repeats.recorded(live, values, "finite" in wanted)
+        core.journal.emit(tuple.__new__(Operation, fields))
+        self._repeats.recorded(live, values, is_suspect)
         if name in ESCAPES:
             self.numbers.left(live, result)
         live.outputs = outputs

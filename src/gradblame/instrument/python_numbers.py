@@ -36,6 +36,7 @@ ROUNDS_SEARCHED = 8
 """Of a loop in one forward pass. Its lines stay the same, so after these only rounds 16, 32, 64... are."""
 _LOOPS = (ast.ListComp, ast.GeneratorExp, ast.DictComp, ast.SetComp)
 """Going through a tensor makes tensors at the span of the whole loop."""
+_PLAIN = frozenset({Tensor, int, bool, tuple, type(None)})
 _NO_NUMBERS = (str, bytes, type(None), type, ModuleType, FunctionType, BuiltinFunctionType, Module)
 
 
@@ -80,7 +81,7 @@ class PythonNumbers:
         """`Operation.escapes` and `Operation.adopted`."""
         if not self._latest:
             return (), ()
-        numbers = [value for value in live.args if _holds_numbers(value)]
+        numbers = [value for value in live.args if type(value) not in _PLAIN and _holds_numbers(value)]
         if numbers:
             constants = self._constants_of(live.caller.f_code)
             numbers = [value for value in numbers if id(value) not in constants]

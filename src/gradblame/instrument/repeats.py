@@ -17,6 +17,8 @@ from gradblame.trace.tensors import Value
 
 ROUNDS = 256
 """Of one call between two backward passes. More than a batch has samples, or most sequences have steps."""
+ROUNDS_AGAIN = 4
+"""Are enough for a loop of which an earlier audit has seen more, and has had its say."""
 MOST_KEPT = 4_096
 """Calls whose rounds are passed over. A longer list is no loop's body."""
 _COUNTED = frozenset({"add", "__add__", "__radd__"})
@@ -32,14 +34,22 @@ class Repeats:
         self._last: dict[Hashable, tuple[tuple[Value, ...], bool]] = {}
         """The results of the round that stands for the later ones, and whether they could be NaN."""
         self._passes, self._saw_bad_value = -1, False
-        core.schedule.on_close.append(self._start)
+        self._loops: set[Call] = set()
+        self._known_loops: frozenset[Call] = frozenset()
+        """The calls that have come round in this audit, and those that did in an earlier one."""
+        core.schedule.on_close.append(self._audit_ends)
 
     def recorded(self, live: LiveOperation, values: tuple[Value, ...], is_suspect: bool) -> None:
         core, call = self.core, live.call
         if self._passes != core.clock.passes:
             self._start()
         count = self._counts[call] = self._counts.get(call, 0) + 1
-        if count >= ROUNDS and len(self._last) < MOST_KEPT and not core.schedule.is_deep and not live.writes:
+        if count < ROUNDS_AGAIN:
+            return
+        if count == 2 * ROUNDS_AGAIN and len(self._loops) < MOST_KEPT:
+            self._loops.add(call)
+        is_enough = count >= ROUNDS or call in self._known_loops
+        if is_enough and len(self._last) < MOST_KEPT and not core.schedule.is_deep and not live.writes:
             is_total = live.name in _COUNTED and any(value.size == 1 and value.node for value in values)
             is_handed_on = not {value.id for value in values}.isdisjoint(value.id for value in live.values)
             if not (is_total or is_handed_on or live.name in ESCAPES or _key(live) in self._last):
@@ -67,6 +77,10 @@ class Repeats:
             core.values.repeat(tensor, value)
         core.schedule.count(bool(values) and values[0].requires_grad, 0)
         return True
+
+    def _audit_ends(self) -> None:
+        self._known_loops = frozenset(self._loops)
+        self._start()
 
     def _start(self) -> None:
         self._counts, self._last = {}, {}

@@ -76,11 +76,10 @@ class SavedValues:
             self.tracer.forget(self._traced.pop())
 
     def changed(self, backward: LiveBackward) -> Iterator[ChangedValue]:
-        doubts: list[_Doubt] = []
+        doubts, graph = list[_Doubt](), backward.graph
         for index, node in enumerate(backward.walk.nodes):
-            mark = mark_of(node)
             # A leaf's node outlives its step, and so does its mark.
-            if mark is None or not backward.graph.runs(index) or internals.leaf_of(node) is not None:
+            if graph.nodes[index].leaf or not graph.runs(index) or (mark := mark_of(node)) is None:
                 continue
             if internals.is_function_node(node):
                 yield from self._attributes(index, node, mark)

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from gradblame.instrument.checksums import Region, checksum_of_sample, sample_of
+from gradblame.instrument.checksums import Region, checksum_of_sample, sample_of, small_checksum
 from gradblame.instrument.internals import is_readable, item_of
 from gradblame.instrument.readings import Readings
 from gradblame.trace.events.operations import Statistic
@@ -25,6 +25,8 @@ def _differs(name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> 
 
 
 def _sample(name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Measured:
+    if (checksum := small_checksum(outputs[0])) is not None:
+        return checksum
     return sample_of(outputs[0], Region.of(outputs[0])) if is_readable(outputs[0]) else None
 
 

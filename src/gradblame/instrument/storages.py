@@ -35,7 +35,8 @@ class Storages:
     def __init__(self) -> None:
         memories: dict[int, Memory] = {}
         dead: list[Memory] = []
-        self._memories, self._dead = memories, dead
+        self._dead, self.memories = dead, memories
+        """By the `id` of the storage."""
         self._numbers = itertools.count(1)
         self.replaced_values: list[int] = []
         self.shared_values: set[int] = set()
@@ -48,18 +49,18 @@ class Storages:
         self._died = died
 
     def __iter__(self) -> Iterator[Memory]:
-        return iter(list(self._memories.values()))
+        return iter(list(self.memories.values()))
 
     def known(self, storage: UntypedStorage | None) -> Memory | None:
-        return self._memories.get(id(storage))
+        return self.memories.get(id(storage))
 
     def of(self, storage: UntypedStorage) -> Memory:
-        memory = self._memories.get(id(storage))
+        memory = self.memories.get(id(storage))
         if memory is None:
             memory = Memory(storage, self._died)
             memory.key, memory.number, memory.values = id(storage), next(self._numbers), {}
             memory.last_write = memory.first = memory.snapshots = None
-            self._memories[memory.key] = memory
+            self.memories[memory.key] = memory
         return memory
 
     def number_of(self, tensor: Tensor) -> int:
@@ -78,7 +79,10 @@ class Storages:
         del self._dead[: len(dead)], self.replaced_values[: len(values)]
         for memory in dead:
             if memory.first is not None:
-                values += {memory.first.id, *[value.id for value, _ in memory.values.values()]}
+                values.append(memory.first.id)
+                for value, _ in memory.values.values():
+                    if value.id != memory.first.id:
+                        values.append(value.id)
         if self.shared_values:
             values = [value for value in values if value not in self.shared_values]
         return Released(tuple([memory.number for memory in dead]), tuple(values))

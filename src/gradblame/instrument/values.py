@@ -35,6 +35,7 @@ class Values:
 
     def __init__(self, storages: Storages, leaves: LeafNumbers) -> None:
         self.storages, self.leaves = storages, leaves
+        self._memories = storages.memories
         self._next_id = itertools.count(1).__next__
 
     def id_of(self, tensor: Tensor) -> int:
@@ -51,7 +52,7 @@ class Values:
         storage = storage_of(tensor)
         if storage is None:
             return self._describe(tensor, self._next_id(), 0, True)
-        memory, version = self.storages.of(storage), version_of(tensor)
+        memory, version = self._memories.get(id(storage)) or self.storages.of(storage), version_of(tensor)
         known = memory.values.get(id(tensor))
         if known and known[1] == version and known[0].requires_grad == tensor.requires_grad:
             return known[0]
@@ -100,7 +101,8 @@ class Values:
 
     def _describe(self, tensor: Tensor, number: int, storage: int, is_finite: bool) -> Value:
         """A view's own node is not read: that may rebuild it."""
-        requires_grad, is_parameter = tensor.requires_grad, isinstance(tensor, Parameter)
+        requires_grad = tensor.requires_grad
+        is_parameter = type(tensor) is not Tensor and isinstance(tensor, Parameter)
         node = leaves = 0
         leaf = self.leaves.of(tensor) if is_parameter else 0
         if requires_grad:

@@ -13,7 +13,7 @@ from gradblame.judge.verdicts import Identity, Verdicts
 from gradblame.trace.calls import Call
 from gradblame.trace.events import EVENTS, Event
 from gradblame.trace.events.backward import BackwardEnds
-from gradblame.trace.events.operations import Released, Statistic
+from gradblame.trace.events.operations import Operation, Released, Statistic
 from gradblame.trace.events.run import AuditEnds, Failure
 from gradblame.trace.needs import ANY_LOSS, Needs
 from gradblame.trace.queries import LiveProgram
@@ -98,7 +98,8 @@ class Judge:
     def hear(self, events: Sequence[Event]) -> None:
         for event in events:
             kind = type(event)
-            for handler in self._handlers.get((kind, getattr(event, "is_audited", True)), ()):
+            is_audited = kind is Operation or getattr(event, "is_audited", True)
+            for handler in self._handlers.get((kind, is_audited), ()):
                 try:
                     handler(event)
                 except Exception as fault:

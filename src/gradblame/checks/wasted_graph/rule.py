@@ -57,7 +57,8 @@ class WastedGraphs(Rule):
     def on_operation(self, operation: Operation) -> None:
         call = operation.call
         if operation.has_graph and call not in self._useful and len(self._since_step) < MOST_CALLS:
-            tally, output = self._since_step.setdefault(call, _Tally()), operation.outputs[0]
+            tally = self._since_step.get(call) or self._since_step.setdefault(call, _Tally())
+            output = operation.outputs[0]
             tally.runs += 1
             tally.leaves |= output.leaves
             tally.has_parameter |= any(value.is_parameter for value in operation.inputs)

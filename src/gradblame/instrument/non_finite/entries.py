@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradblame.instrument.internals import LAZY_DEVICES, is_plain, is_readable, item_of
+from gradblame.instrument.raw_memory import is_surely_finite
 from gradblame.trace.events.operations import BadResult
 from gradblame.trace.tensors import BadValues
 
@@ -26,7 +27,7 @@ def holds_numbers(tensor: object) -> bool:
 
 def is_finite(tensor: Tensor | None) -> bool:
     """True also where the values cannot be read. On a device the host waits for the answer."""
-    if tensor is None or not holds_numbers(tensor):
+    if tensor is None or is_surely_finite(tensor) or not holds_numbers(tensor):
         return True
     try:
         if tensor.numel() == 1 and not tensor.is_sparse:
