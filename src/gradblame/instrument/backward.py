@@ -192,6 +192,7 @@ class Backwards:
 
     def _with_gradients(self, event: BackwardEnds, live: LiveBackward) -> BackwardEnds:
         core, held = self.core, self.optimizers.parameters_of_thread()
+        core.schedule.leaves += len(live.targets)
         returned = [g for g in live.gradients if g is not None and internals.is_plain(type(g))]
         fed = (leaf for leaf in (*held, *live.targets) if leaf.is_leaf and leaf.grad is not None)
         return event._replace(

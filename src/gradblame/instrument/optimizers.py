@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -77,6 +78,13 @@ def has_closure(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     return any(map(callable, (*args[1:], *kwargs.values())))
 
 
+def _parameter_at(optimizer: weakref.ref[Any], group: int, index: int) -> Tensor | None:
+    try:
+        return optimizer().param_groups[group]["params"][index]  # type: ignore[no-any-return, union-attr]
+    except (AttributeError, LookupError):
+        return None
+
+
 class _Followed(weakref.ref[Any]):
     """One optimizer."""
 
@@ -137,6 +145,15 @@ class Optimizers:
         """Of one optimizer, or of all."""
         followed = [f for f in list(self._followed.values()) if number in (0, f.number)]
         return [parameter for optimizer in followed for parameter in parameters_of(optimizer())]
+
+    def finder(self, place: int) -> Callable[[], Tensor | None]:
+        """For the parameter at this place among all. It holds none, and is quicker than listing them."""
+        for followed in list(self._followed.values()):
+            for number, group in enumerate(getattr(followed(), "param_groups", ())):
+                if place < len(group["params"]):
+                    return partial(_parameter_at, followed, number, place)
+                place -= len(group["params"])
+        return lambda: None
 
     def parameters_of_thread(self) -> list[Tensor]:
         """torch may crash if `.grad` is read while another thread is clearing it."""

@@ -1,7 +1,8 @@
 """Hear the user's own lines through `sys.monitoring`, which Python has from 3.12 on.
 
 A *point* is the start of a line, an arm of a conditional or a round of a loop within a line, or a return.
-At each, the log of nodes begins another stretch. A point that is reached for the first time is an alarm.
+At each, the log of nodes begins another stretch. A point that is reached for the first time is an alarm,
+and so is a line that follows another for the first time.
 """
 
 import atexit
@@ -64,6 +65,7 @@ class OwnLines:
         self.on_first_run: Callable[[], None] = lambda: None
         self._codes: dict[int, CodeType] = {}
         self._points: dict[int, _Point] = {}
+        self._edges: set[tuple[int, int, int]] = set()
         self._arms: dict[int, set[int]] = {}
         """For each conditional within a line, where it has led."""
         self._muted: dict[Line, list[CodeType]] = {}
@@ -212,6 +214,8 @@ class OwnLines:
                 if get_ident() == log.thread:
                     if (number := sequence_number()) != log.opened_at:
                         log.close(number)
+                    if form == "line" and before.next is not stretch and before.above is above:
+                        self._followed(before, stretch)
                     log.stretch = before.next = stretch
                 else:
                     self._in_other_thread()
@@ -227,6 +231,15 @@ class OwnLines:
             return None
 
         return reached
+
+    def _followed(self, before: Stretch, stretch: Stretch) -> None:
+        """A line that stops running, such as a `zero_grad` under an `if`, shows in no other way."""
+        if (
+            before.code is stretch.code
+            and (edge := (id(stretch.code), before.line, stretch.line)) not in self._edges
+        ):
+            self._edges.add(edge)
+            self.on_first_run()
 
     def _is_hot(self, point: _Point) -> bool:
         """By the clock: the log's step lags while there is a backlog."""

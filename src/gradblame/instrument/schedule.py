@@ -8,15 +8,16 @@ from gradblame.instrument.clock import Clock
 FIRST_STEPS = 3
 """As many as most rules need to believe a fault."""
 FIRST_STEPS_IF_CHEAP = 32
-CHEAP_OPERATIONS = 4_000
-CHEAP_ELEMENTS = 20_000_000
-"""Until both are spent, the first audit has cost a fraction of a second, and it goes on."""
+CHEAP_WORK = 4_000
+"""Until so much is done, the first audit has cost a fraction of a second, and it goes on."""
+ELEMENTS_PER_OPERATION = 5_000
+"""Work is counted in operations. So many entries of their results are as dear as one, and so is a leaf."""
 GAP_SHARE = 5
 """The gap between two audits is the number of steps so far, divided by this."""
 NARROWEST_GAP, WIDEST_GAP = 12, 1_000
 """Steps. The first bounds the cost, and the second how long a late fault can go unseen."""
 ALLOWANCE, SPARING_GAP = 6_000, 200
-"""After so many audited operations, half a second's worth, each gap doubles the run, up to this width."""
+"""After so much work, half a second's worth, each gap doubles the run, up to this width."""
 OPERATIONS_PER_STEP = 100_000
 """A few seconds of auditing."""
 IDLE_OPERATIONS = 3_000
@@ -45,7 +46,7 @@ class Schedule:
         self.restart()
 
     def restart(self) -> None:
-        self.opened_at = self.audited_steps = self.operations = self.elements = 0
+        self.opened_at = self.audited_steps = self.operations = self.elements = self.leaves = 0
         self._last_counted = self._idle = self._spent = self._next = self._last_new_shape = 0
         self._until = FIRST_STEPS
         self._alerts: set[Hashable] = set()
@@ -56,6 +57,10 @@ class Schedule:
     def is_deep(self) -> bool:
         """True from one step before `deep_from`, since a step's forward pass comes before its backward."""
         return self.deep_from is not None and self.clock.step + 1 >= self.deep_from
+
+    @property
+    def _work(self) -> int:
+        return self.operations + self.leaves + self.elements // ELEMENTS_PER_OPERATION
 
     def open(self, until: int) -> None:
         self._until = max(self._until, until)
@@ -132,7 +137,7 @@ class Schedule:
         )
 
     def _sizes_vary(self, site: Hashable) -> bool:
-        return self.operations > ALLOWANCE and self._sizes[site] >= SIZES_THAT_VARY
+        return self._work > ALLOWANCE and self._sizes[site] >= SIZES_THAT_VARY
 
     def _blind_until(self, step: int) -> int:
         return self._last_new_shape + max(8, step // 10)
@@ -164,11 +169,10 @@ class Schedule:
 
     def _end_if_done(self) -> None:
         step = self.clock.step
-        is_cheap = self.operations < CHEAP_OPERATIONS and self.elements < CHEAP_ELEMENTS
-        if self.is_deep or (step < FIRST_STEPS_IF_CHEAP and is_cheap):
+        if self.is_deep or (step < FIRST_STEPS_IF_CHEAP and self._work < CHEAP_WORK):
             self._until = max(self._until, step)
         else:
-            sparing = min(step, SPARING_GAP) if self.operations > ALLOWANCE else 0
+            sparing = min(step, SPARING_GAP) if self._work > ALLOWANCE else 0
             self._next = step + min(max(step // GAP_SHARE, sparing, NARROWEST_GAP), WIDEST_GAP)
             self._close()
 

@@ -86,7 +86,12 @@ class NonFiniteAnswers(LoaderAnswers):
 
     def check_for(self, path: tuple[Line, ...]) -> Callable[[], bool] | None:
         """For after routine passes, which no rule hears in time to ask `has_bad_witness`."""
-        return (lambda: all(map(is_finite, self._witnesses(path)))) if path in self._risky else None
+        finders = list(map(self.optimizers.finder, self._learnt.get(path, ((), 0))[0]))
+
+        def looks_sound() -> bool:
+            return all(is_finite(getattr(find(), "grad", None)) for find in finders)
+
+        return looks_sound if path in self._risky else None
 
     def has_bad_witness(self) -> bool:
         return not all(map(is_finite, self._witnesses(self._backward.event.call.path)))
