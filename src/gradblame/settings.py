@@ -1,6 +1,7 @@
 """What the user asked of the watch, from flags and from `[tool.gradblame]` in pyproject.toml."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ SETTINGS_VARIABLE = "GRADBLAME_SETTINGS"
 TESTIMONIES = "testimonies"
 """The key, in a report in the inbox, of what the rules have left for the parent to compare."""
 INBOX_VARIABLE = "GRADBLAME_INBOX"
+_OUR_TABLE = rb"""tool["']?\s*(\.\s*["']?gradblame|[\]=])"""
+"""Fits each way to spell it in TOML, and not a mere dependency on gradblame."""
 LARGEST_PROJECT_FILE = 10_000_000
 """Bytes. Far more than any `pyproject.toml` has."""
 _KEYS = {"ignore": list, "own": list, "strict": bool, "deep": bool}
@@ -71,7 +74,8 @@ def _read_table(path: Path) -> object:
     except OSError as error:
         raise GradblameError(f"cannot read it: {error.strerror}") from None
     # Most projects set nothing of ours, and need not wait for a library. UTF-16 pads ASCII with zeros.
-    if b"gradblame" not in data.replace(b"\0", b""):
+    letters = data.replace(b"\0", b"")
+    if b"gradblame" not in letters or not re.search(_OUR_TABLE, letters):
         return {}
     import tomllib
 

@@ -1,7 +1,6 @@
 """Where does the gradient of each term go? This puts the measurements of a probe into the program's words."""
 
 import ast
-from dataclasses import replace
 from typing import NamedTuple
 
 from gradblame.analysis import term_texts
@@ -60,7 +59,7 @@ class FlowMap(Listener):
         parameters = {p.name: self._weights(p, p.name in paths) for p in self._parameters.values()}
         reached = [name for name in parameters if name in paths]
         return Flow(
-            tuple(replace(loss, terms=term_texts.completed(loss.terms, reached)) for loss in losses),
+            tuple(loss._replace(terms=term_texts.completed(loss.terms, reached)) for loss in losses),
             tuple(parameters.values()),
             max((loss.step for loss in losses), default=0),
             self._study.unused_inputs,
@@ -155,7 +154,7 @@ class FlowMap(Listener):
         addition = self._additions.get(first.joint)
         first = first._replace(has_number=bool(addition and addition.has_number))
         term = term_texts.term_of(measured, term_texts.word_operand(first, backward.call), names)
-        return replace(term, cuts=lines)
+        return term._replace(cuts=lines)
 
     def _behind(self, operand: Operand, backward: Backward) -> CutsBehind | None:
         if not operand.route:

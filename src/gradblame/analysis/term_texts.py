@@ -4,7 +4,6 @@ import ast
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from gradblame.analysis.places import place_of
 from gradblame.findings import Frame
@@ -81,14 +80,14 @@ def told_apart(terms: Sequence[Term]) -> tuple[Term, ...]:
     for term in terms:
         seen[term.text] += 1
         numbered.append(
-            replace(term, text=f"{term.text} #{seen[term.text]}") if counts[term.text] > 1 else term
+            term._replace(text=f"{term.text} #{seen[term.text]}") if counts[term.text] > 1 else term
         )
     return tuple(numbered)
 
 
 def completed(terms: Iterable[Term], reached: Sequence[str]) -> tuple[Term, ...]:
     """Every parameter that some term reaches is listed under each."""
-    return tuple(replace(t, gradients={name: t.gradients.get(name) for name in reached}) for t in terms)
+    return tuple(t._replace(gradients={name: t.gradients.get(name) for name in reached}) for t in terms)
 
 
 def cosines(angles: Iterable[Angle], kept: Sequence[int]) -> tuple[Cosine, ...]:

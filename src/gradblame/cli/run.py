@@ -4,6 +4,8 @@ Whatever the program need not wait for is imported once it has started.
 """
 
 import argparse
+import atexit
+import gc
 import signal
 import sys
 from dataclasses import replace
@@ -39,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    atexit.register(gc.freeze)  # Collecting garbage on the way out would only delay the prompt.
     program = Program.parse(options.program, options.lang)
     settings = settings_from(options)
     if options.stops:

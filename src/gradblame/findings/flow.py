@@ -2,8 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gradblame.findings.frames import Frame
 
@@ -13,8 +12,7 @@ Outcome = Literal["clean", "other"]
 """Of one test. Another outcome is a fault only if a finding says so."""
 
 
-@dataclass(frozen=True)
-class CutLine:
+class CutLine(NamedTuple):
     """A line at which a term loses its path to some parameters."""
 
     operation: str
@@ -22,8 +20,7 @@ class CutLine:
     parameters: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Term:
+class Term(NamedTuple):
     """One of the things that were added to make a loss."""
 
     text: str
@@ -34,8 +31,7 @@ class Term:
     cuts: tuple[CutLine, ...] = ()
 
 
-@dataclass(frozen=True)
-class Cosine:
+class Cosine(NamedTuple):
     """Between the gradients of two terms of one loss, on the weights that they share."""
 
     first: int
@@ -43,8 +39,7 @@ class Cosine:
     value: float
 
 
-@dataclass(frozen=True)
-class Loss:
+class Loss(NamedTuple):
     """What one line of the program calls `backward` on."""
 
     terms: tuple[Term, ...]
@@ -54,8 +49,7 @@ class Loss:
     cosines: tuple[Cosine, ...] = ()
 
 
-@dataclass(frozen=True)
-class Weights:
+class Weights(NamedTuple):
     """One parameter."""
 
     name: str
@@ -67,8 +61,7 @@ class Weights:
     """The L2 norm of what one step added. None if that was not measured."""
 
 
-@dataclass(frozen=True)
-class Flow:
+class Flow(NamedTuple):
     """The whole map. A loss that did not run in `step` is shown as it was when it last did."""
 
     losses: tuple[Loss, ...] = ()
@@ -78,7 +71,7 @@ class Flow:
     unused_inputs: tuple[str, ...] = ()
     fitting: tuple[float, ...] = ()
     """The losses of copies of the weights that were trained on one batch."""
-    tests: Mapping[str, Outcome] = field(default_factory=dict)
+    tests: Mapping[str, Outcome] = {}
     """Of `samples`, `order` and `functions`, those that could be made."""
 
     @property
@@ -87,11 +80,11 @@ class Flow:
 
     def with_frames(self, moved: Callable[[Frame], Frame]) -> "Flow":
         def term(old: Term) -> Term:
-            cuts = tuple(replace(cut, frame=moved(cut.frame)) for cut in old.cuts)
-            return replace(old, frame=old.frame and moved(old.frame), cuts=cuts)
+            cuts = tuple(cut._replace(frame=moved(cut.frame)) for cut in old.cuts)
+            return old._replace(frame=old.frame and moved(old.frame), cuts=cuts)
 
         losses = (
-            replace(loss, terms=tuple(map(term, loss.terms)), frame=loss.frame and moved(loss.frame))
+            loss._replace(terms=tuple(map(term, loss.terms)), frame=loss.frame and moved(loss.frame))
             for loss in self.losses
         )
-        return replace(self, losses=tuple(losses))
+        return self._replace(losses=tuple(losses))
