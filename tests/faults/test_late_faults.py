@@ -4,7 +4,7 @@ import sys
 from textwrap import dedent, indent
 
 import pytest
-from harness import blames, run, write_program
+from harness import blames, check_blame, run, write_program
 
 MARK_EVERY_NODE = """
 from gradblame.session.session import current
@@ -156,3 +156,39 @@ def test_a_late_fault_keeps_its_cause_and_its_origin(tmp_path, fault, line):
         assert f"@{role}" not in body or blames(finding, tmp_path, role), (role, finding.site(role))
     if sys.version_info >= (3, 12):  # Columns and callers too are as the marks would have had them.
         assert finding.sites == fault_of(tmp_path, steps, body, MARK_EVERY_NODE).sites
+
+
+SWITCHES = {
+    "graph-cut": """
+        with torch.set_grad_enabled(not late):  # @cause
+            loss = head(model(x)).sum()  # @cause
+    """,
+    "inference-tensor": """
+        with torch.inference_mode(late):
+            doubled = x * 2  # @cause
+        loss = head(doubled).sum()
+    """,
+}
+
+
+@pytest.mark.parametrize("kind", SWITCHES)
+def test_an_old_switch_that_turns_gradients_off_late_is_audited_at_once(tmp_path, kind):
+    finding = fault_of(tmp_path, 1, SWITCHES[kind], "")
+    assert finding.kind == kind and blames(finding, tmp_path, "cause")
+
+
+def test_a_cut_that_no_line_gives_away_blames_none_and_says_how_to_find_it(tmp_path):
+    finding = fault_of(tmp_path, 1, "loss = (torch.clone, torch.detach)[late](head(model(x)).sum())\n", "")
+    assert (finding.kind, finding.site("cause"), finding.facts["audit_from"]) == ("graph-cut", None, 1010)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
+def test_a_line_that_stops_running_is_noticed_without_waiting_for_the_next_audit(tmp_path):
+    body = """
+        if not late:
+            model.zero_grad()
+        loss = model(x).sum()
+    """
+    source = MODEL.replace("    optimizer.zero_grad()\n", "").replace("LAST", "1030")
+    source += indent(dedent(body) + "loss.backward()  # @cause\noptimizer.step()\n", "    ")
+    assert check_blame(tmp_path, source, "stale-gradient").step > 1010

@@ -34,6 +34,7 @@ class GradMode:
 
     def install(self) -> None:
         self.core.patches.spy(torch.set_grad_enabled, "__init__", self._switched, internals.OPTIMIZER_FILES)
+        self.core.patches.spy(torch.set_grad_enabled, "__enter__", self._chosen)
         self.core.patches.spy(torch.inference_mode, "__enter__", self._inference_entered)
 
     def now(
@@ -63,11 +64,19 @@ class GradMode:
                 caller = caller.f_back
             self.first_runs.ran(switch, name, caller)
 
+    def _chosen(self, switch: object, name: str, caller: FrameType) -> None:
+        """An old line that turns gradients off for the first time is as good as a new one."""
+        if not getattr(switch, "mode", True):
+            self._alert(self.core.calls.at(caller))
+
     def _inference_entered(self, switch: object, name: str, caller: FrameType) -> None:
-        if not torch.is_inference_mode_enabled():
+        if getattr(switch, "mode", True) and not torch.is_inference_mode_enabled():
             call = self.switches.inference = self.core.calls.at(caller)
-            self.core.schedule.alert(call.path[:2])
-            self.core.modes.sync()
+            self._alert(call)
+
+    def _alert(self, call: Call) -> None:
+        self.core.schedule.alert(call.path[:2])
+        self.core.modes.sync()
 
 
 def _is_bare_checkpoint(frame: FrameType | None) -> bool:

@@ -78,15 +78,18 @@ class Schedule:
         self._may_open = self.is_open = self.is_recording = False
 
     def alert(self, key: Hashable = None) -> None:
-        """Something happens for the first time. With a key, that is checked here."""
+        """Something happens for the first time. With a key, that is checked here.
+
+        Part of the forward pass may be over, so the next step is audited too.
+        """
         if key not in self._alerts and len(self._alerts) < MOST_ALERTS:
             self._alerts.add(key if key is not None else len(self._alerts))
-            self.open(self.clock.step + 1)
+            self.open(self.clock.forward_step + 1)
 
     def glance(self) -> None:
         """Some line runs for the first time. Most have nothing to do with training."""
         idle = self._idle if self.is_open else IDLE_OPERATIONS
-        self.open(self.clock.step + 1)
+        self.open(self.clock.forward_step + 1)
         self._idle = min(idle, IDLE_OPERATIONS - GLANCE)
 
     def suspect(self, key: Hashable) -> None:

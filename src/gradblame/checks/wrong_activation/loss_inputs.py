@@ -68,6 +68,7 @@ class LossInputs(Rule):
             if loss.outputs[0].node in nodes:
                 del self._suspects[call]
                 self._judge(loss)
+                self._first_steps.pop(call, None)
             elif loss.step < backward.step - STEPS_KEPT:
                 del self._suspects[call]
 
