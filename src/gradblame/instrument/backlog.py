@@ -12,6 +12,8 @@ from typing import Any
 from gradblame.instrument.clock import Clock
 from gradblame.instrument.journal import LONGEST_WAIT
 
+MOST_NOTES = 1_000
+"""A program that runs no backward must not pile them up."""
 Note = tuple[Any, ...]
 """A function, and its arguments."""
 
@@ -40,6 +42,11 @@ class Backlog:
     def restart(self) -> None:
         """In a forked child, which may have been left with the turn of a thread that it does not have."""
         self._turn, self._is_settling = threading.RLock(), False
+
+    @property
+    def has_room(self) -> bool:
+        """Notes are waiting, and one more can wait with them."""
+        return 0 < len(self._notes) < MOST_NOTES and not self._is_settling
 
     def add(self, note: Note) -> None:
         self._notes.append(note)

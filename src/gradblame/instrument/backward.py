@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from threading import get_ident
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,15 @@ from gradblame.instrument.python_numbers import PythonNumbers
 from gradblame.instrument.readings import Readings
 from gradblame.trace.events.backward import Backward, BackwardBegins, BackwardEnds, SpoiltGradient
 from gradblame.trace.graphs import Graph
-from gradblame.trace.tensors import leaf_set
+from gradblame.trace.tensors import BadValues, leaf_set
+
+
+class Spoiler(NamedTuple):
+    """A node that has spoilt a finite gradient, with the other fields of a `SpoiltGradient`."""
+
+    node: Node
+    values: BadValues
+    bad_saved: tuple[tuple[str, int], ...]
 
 
 class LiveBackward:
@@ -34,6 +42,8 @@ class LiveBackward:
 
     event: Backward
     is_grad: bool
+    size = 0
+    """The nodes that this thread has made since the last pass."""
 
     def __init__(self, outputs: Sequence[Any], args: tuple[Any, ...], leaves: LeafNumbers) -> None:
         self.outputs: list[Tensor] = [output for output in outputs if isinstance(output, Tensor)]
@@ -43,7 +53,7 @@ class LiveBackward:
         self.gradients: Sequence[Tensor | None] = ()
         """What `autograd.grad` returned."""
         self.hooks: list[Any] = []
-        self.spoilt: list[SpoiltGradient] = []
+        self.spoilers: list[Spoiler] = []
         self._leaves = leaves
 
     @cached_property
@@ -67,6 +77,10 @@ class LiveBackward:
             return []
         ids = {id(target) for target in self.inputs}
         return [leaf for leaf in self.walk.leaves() if leaf.requires_grad and (not ids or id(leaf) in ids)]
+
+    @property
+    def spoilt(self) -> tuple[SpoiltGradient, ...]:
+        return tuple(SpoiltGradient(self.walk.index[s.node], s.values, s.bad_saved) for s in self.spoilers)
 
     def remove_hooks(self) -> None:
         while self.hooks:
@@ -122,7 +136,7 @@ class Backwards:
         core, clock, schedule = self.core, self.core.clock, self.core.schedule
         with core.guard():
             link, ordinal, is_nested = core.calls.link_at(caller), clock.tick(), internals.is_in_backward()
-            call = link.call
+            call, size = link.call, internals.sequence_number() - self.last_node
             if not is_nested:
                 core.calls.in_backward[get_ident()] = link
                 if core.marks.lines is not None:
@@ -130,9 +144,10 @@ class Backwards:
                 if clock.backward(call.path):
                     schedule.begin_step()
                     core.marks.follow_clock()
-                schedule.saw_graph(call.path, internals.sequence_number() - self.last_node)
+                schedule.saw_graph(call.path, size)
             live, is_audited = LiveBackward(outputs, args, core.leaves), schedule.is_open and not is_nested
             root = max([ordinal_of(root) for root in live.roots if root is not None], default=0)
+            live.size = size
             is_grad = live.is_grad = not kwargs.get("accumulate_grad")
             terms = _loss(live, core.readings if is_audited else None)
             leaves = leaf_states(core, live.targets) if is_audited else ()
@@ -177,7 +192,7 @@ class Backwards:
             live.remove_hooks()
             if backward.creates_graph and not core.marks.wanted[0]:
                 _forget_parents(live)
-            event = BackwardEnds(backward, len(core.marks.live_tokens), spoilt=tuple(live.spoilt))
+            event = BackwardEnds(backward, len(core.marks.live_tokens), spoilt=live.spoilt)
             if backward.is_audited:
                 event = self._with_gradients(event, live)
             core.clock.passes += 1
@@ -202,11 +217,18 @@ class Backwards:
             returned=tuple(map(core.values.new, returned)),
         )
 
-    def take_over(self, outputs: Sequence[Any], args: tuple[Any, ...], event: Backward, outcome: Any) -> None:
+    def take_over(
+        self,
+        outputs: Sequence[Any],
+        args: tuple[Any, ...],
+        event: Backward,
+        spoilers: list[Spoiler],
+        outcome: Any,
+    ) -> None:
         """For a pass that began as routine, and has ended with an error or with doubtful gradients."""
         with self.core.guard():
             live = LiveBackward(outputs, args, self.core.leaves)
-            live.event, live.is_grad = event, event.is_grad
+            live.event, live.is_grad, live.spoilers = event, event.is_grad, spoilers
             if isinstance(outcome, BaseException):
                 self._failed(outcome, live)
             else:

@@ -1,11 +1,12 @@
 """What every instrument works with."""
 
 from collections.abc import Callable
+from threading import get_ident
 
 from gradblame.instrument.backlog import Backlog
 from gradblame.instrument.calls import Calls
 from gradblame.instrument.clock import Clock
-from gradblame.instrument.internals import TORCH_FOLDER, unwatched
+from gradblame.instrument.internals import TORCH_FOLDER, sequence_number, unwatched
 from gradblame.instrument.journal import Journal
 from gradblame.instrument.leaf_numbers import LeafNumbers
 from gradblame.instrument.marks import Marks
@@ -40,6 +41,17 @@ class Core:
         self.journal = Journal(self.storages, self.readings, fail)
         self.leaves = LeafNumbers(self.clock, self.journal)
         self.values = Values(self.storages, self.leaves)
+
+    def stamp(self, action: Callable[..., None], *args: object) -> None:
+        """Call `action` with an ordinal and the arguments. That may be put off, and the clock with it."""
+        if self.backlog.has_room and (log := self.marks.log) is not None and log.thread == get_ident():
+            self.backlog.add((self._stamped, sequence_number(), action, args))
+        else:
+            action(self.clock.tick(), *args)
+            self.journal.tell_if_full()
+
+    def _stamped(self, number: int, action: Callable[..., None], args: tuple[object, ...]) -> None:
+        action(self.marks.tick_at(number), *args)
 
     def guard(self) -> unwatched:
         """For our own work: it is not recorded, and its faults never reach the program."""

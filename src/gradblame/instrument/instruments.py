@@ -60,7 +60,7 @@ class Instruments:
         self.tracer = LineTracer(core.calls)
         self._saved_values = SavedValues(core, SavedTensors(), self.tracer, self.operations)
         self.program = RunningProgram(core, self.optimizers, self._numbers, self._saved_values)
-        self._routine = RoutinePasses(core, self.backwards, self.optimizers, self.program.check_for)
+        self._routine = RoutinePasses(core, self.backwards, self.optimizers, self.program.lookout_for)
         self.program.loaders = Loaders(core)
         self.program.modes, self.program.replicas = Modes(core, self.backwards), Replicas(core)
 

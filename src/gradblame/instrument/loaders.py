@@ -158,18 +158,22 @@ class Loaders:
         current.served += 1
         if len(current.order) < ORDER_KEPT:
             current.order = (*current.order, *indices[:ORDER_KEPT])[:ORDER_KEPT]
-        clock, values = core.clock, ()
-        place = (current.loader, current.call, current.epoch, current.served)
-        fields = (clock.tick(), clock.forward_step, *place, indices)
-        if core.schedule.is_recording and not internals.this_thread.is_unwatched:
-            with internals.unwatched():
-                tensors = _tensors_in(batch)
-                values = tuple(map(core.values.of, tensors))  # type: ignore[assignment]
-                first = [tensor for tensor in tensors if current.served == 1 and tensor.is_cpu]
-                checksums = tuple(Checksum(core.readings, tensor).value for tensor in first)
-            core.journal.emit(BatchServed._make((*fields, values, checksums)))
-            core.journal.tell_if_full()
+        place = (current.loader, current.call, current.epoch, current.served, indices)
+        if not core.schedule.is_recording or internals.this_thread.is_unwatched:
+            core.stamp(self._count, place)
+            return
+        fields = (core.clock.tick(), core.clock.forward_step, *place)
+        with internals.unwatched():
+            tensors = _tensors_in(batch)
+            values = tuple(map(core.values.of, tensors))
+            first = [tensor for tensor in tensors if current.served == 1 and tensor.is_cpu]
+            checksums = tuple(Checksum(core.readings, tensor).value for tensor in first)
+        core.journal.emit(BatchServed._make((*fields, values, checksums)))
+        core.journal.tell_if_full()
         self.latest.append((*fields, values, ()))
+
+    def _count(self, ordinal: int, place: tuple[Any, ...]) -> None:
+        self.latest.append((ordinal, self.core.clock.forward_step, *place, (), ()))
 
     def _failed(self, current: Pass, error: BaseException) -> None:
         """A program may catch the error of one batch, and go on to the next."""

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from gradblame.instrument.internals import overrides_torch_function
+
 LARGEST_SCANNED = 8_192
 """Bytes. From here on a sum is as quick."""
 bytes_at: Callable[[int], Any] = (ctypes.c_char * sys.maxsize).from_address
@@ -18,7 +20,9 @@ _WIDTHS = {torch.float32: 4, torch.float64: 8, torch.bfloat16: 2} if sys.byteord
 
 
 def is_surely_finite(tensor: Tensor) -> bool:
-    """Of its whole storage. False leaves the question open."""
+    """Of its whole storage. False leaves the question open. No mode or subclass sees this."""
+    if overrides_torch_function(tensor):
+        return False
     if (
         type(tensor) not in (Tensor, Parameter)
         or not tensor.is_cpu

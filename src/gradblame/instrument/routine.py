@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradblame.instrument import internals
-from gradblame.instrument.backward import Backwards
+from gradblame.instrument.backward import Backwards, Spoiler
 from gradblame.instrument.calls import Link
 from gradblame.instrument.core import Core
 from gradblame.instrument.internals import (
@@ -25,6 +25,7 @@ from gradblame.instrument.internals import (
     sequence_number,
 )
 from gradblame.instrument.marks import LateMark, Mark
+from gradblame.instrument.non_finite.lookout import Lookout
 from gradblame.instrument.optimizers import Optimizers
 from gradblame.instrument.own_frames import without_our_frames
 from gradblame.instrument.shortcuts import Shortcut
@@ -40,7 +41,6 @@ EAGER_AFTER_AUDIT = 8
 _new: Callable[..., Any] = tuple.__new__
 _BACKWARD_DEFAULTS = tuple(Backward._field_defaults.values())
 _END_DEFAULTS = tuple({**BackwardEnds._field_defaults, "has_waited": True}.values())
-Check = Callable[[], bool]
 
 
 def _ordinal_in(trace: object) -> int:
@@ -51,10 +51,10 @@ def _ordinal_in(trace: object) -> int:
 class _Plan:
     """What makes a pass from one call routine. It holds until the listeners hear more."""
 
-    __slots__ = ("alive", "any_size", "is_direct", "largest", "link", "looks_sound", "sizes")
+    __slots__ = ("alive", "any_size", "is_direct", "largest", "link", "lookout", "sizes")
 
-    def __init__(self, link: Link, largest: float, alive: int, looks_sound: Check | None) -> None:
-        self.link, self.is_direct, self.looks_sound = link, link.call.is_by_user, looks_sound
+    def __init__(self, link: Link, largest: float, alive: int, lookout: Lookout | None) -> None:
+        self.link, self.is_direct, self.lookout = link, link.call.is_by_user, lookout
         self.largest, self.alive = largest, alive
         """The largest loss, and the most live steps, with which the listeners can wait."""
         self.sizes: set[int] = set()
@@ -70,9 +70,14 @@ class RoutinePasses:
         core: Core,
         backwards: Backwards,
         optimizers: Optimizers,
-        check_for: Callable[[tuple[Line, ...]], Check | None],
+        lookout_for: Callable[[tuple[Line, ...]], Lookout | None],
     ) -> None:
-        self.core, self.backwards, self.optimizers, self.check_for = core, backwards, optimizers, check_for
+        self.core, self.backwards, self.optimizers, self.lookout_for = (
+            core,
+            backwards,
+            optimizers,
+            lookout_for,
+        )
         self._shortcut = Shortcut(core.marks, 2)
         self._plans: dict[Link, _Plan] = {}
         self._left = self._eager = 0
@@ -88,10 +93,14 @@ class RoutinePasses:
 
         @never_compiled
         def run_backward(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-            plan = None
+            plan, hooks = None, []
+            spoilers: list[Spoiler] = []
             if not (schedule.is_open or backwards.before_each) and core.is_on:
                 try:
                     plan = self._begin(outputs, args, kwargs)
+                    if plan is not None and plan.lookout is not None and plan.lookout.is_singular:
+                        size = sequence_number() - backwards.last_node
+                        hooks = plan.lookout.attach(outputs[0].grad_fn, size, spoilers)
                 except Exception as fault:
                     core.fail(fault)
             filters = None if plan is None or marks.log is None else marks.enter_backward()
@@ -100,15 +109,21 @@ class RoutinePasses:
             except BaseException as error:
                 error.__traceback__ = without_our_frames(error.__traceback__)
                 if plan is not None:
-                    self._hand_over(outputs, args, error)
+                    self._hand_over(outputs, args, spoilers, error)
                 raise
             finally:
+                while hooks:
+                    hooks.pop().remove()
                 if filters is not None:
                     marks.leave_backward(filters)
             if plan is not None:
                 try:
-                    if schedule.is_open or not (plan.looks_sound is None or plan.looks_sound()):
-                        self._hand_over(outputs, args, result)
+                    if (
+                        spoilers
+                        or schedule.is_open
+                        or not (plan.lookout is None or plan.lookout.looks_sound())
+                    ):
+                        self._hand_over(outputs, args, spoilers, result)
                     else:
                         number = backwards.last_node = sequence_number()
                         self.optimizers.routine_pass = note = (self._count_end, number)
@@ -174,7 +189,7 @@ class RoutinePasses:
         self.optimizers.routine_thread = self.optimizers.routine_thread if self._plans else get_ident()
         like = Backward(0, step, link.call, False, is_grad, retains, False, 0, 0.0)
         largest = core.needs.patience(BackwardEnds(like, alive)) if output.is_floating_point() else AT_ONCE
-        plan = self._plans[link] = _Plan(link, largest, alive, self.check_for(path))
+        plan = self._plans[link] = _Plan(link, largest, alive, self.lookout_for(path))
         plan.any_size = not schedule.minds_sizes(path)
         return plan
 
@@ -207,11 +222,13 @@ class RoutinePasses:
         if clock.is_over or not clock.has_optimizer:
             core.marks.follow_clock(number)
 
-    def _hand_over(self, outputs: Sequence[Any], args: tuple[Any, ...], outcome: Any) -> None:
+    def _hand_over(
+        self, outputs: Sequence[Any], args: tuple[Any, ...], spoilers: list[Spoiler], outcome: Any
+    ) -> None:
         """The listeners should hear of it at once after all."""
         self.core.backlog.settle()
         if self._event is not None:
-            self.backwards.take_over(outputs, args, self._event, outcome)
+            self.backwards.take_over(outputs, args, self._event, spoilers, outcome)
 
     def forget_plans(self) -> list[Event]:
         self.core.backlog.settle()

@@ -50,16 +50,13 @@ class Schedulers:
         before, has_argument = rates_of(optimizer), any(a is not None for a in (*args[1:], *kwargs.values()))
 
         def stepped(result: object) -> None:
-            clock, call, number = core.clock, core.calls.at(caller), self.optimizers.behind(optimizer)
-            after = rates_of(optimizer)
-            core.journal.emit(
-                SchedulerStepped(
-                    clock.tick(), clock.step, id(args[0]), number, call, before, after, has_argument
-                )
-            )
-            core.journal.tell_if_full()
+            call, number = core.calls.at(caller), self.optimizers.behind(optimizer)
+            core.stamp(self._count, id(args[0]), number, call, before, rates_of(optimizer), has_argument)
 
         return stepped
+
+    def _count(self, ordinal: int, *fields: Any) -> None:
+        self.core.journal.emit(SchedulerStepped(ordinal, self.core.clock.step, *fields))
 
 
 def _is_scheduler(value: object) -> bool:

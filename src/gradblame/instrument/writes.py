@@ -98,9 +98,7 @@ class Writes:
 
     def _emit(self, tensor: Tensor, memory: Memory, name: str, call: Call, version: int) -> None:
         core, base = self.core, internals.base_of(tensor)
-        write = memory.last_write = Write(
-            core.clock.tick(),
-            core.clock.step,
+        fields = (
             name,
             call,
             memory.number,
@@ -111,8 +109,11 @@ class Writes:
             core.values.id_of(tensor) if memory.first else 0,
             core.leaves.known(tensor),
         )
-        core.journal.emit(write)
-        core.journal.tell_if_full()
+        core.stamp(self._count, memory, fields)
+
+    def _count(self, ordinal: int, memory: Memory, fields: tuple[Any, ...]) -> None:
+        write = memory.last_write = tuple.__new__(Write, (ordinal, self.core.clock.step, *fields))
+        self.core.journal.emit(write)
 
     def read_new_modules(self) -> None:
         """Read the user's files while they are as Python read them, and wrap what they call with `out=`.

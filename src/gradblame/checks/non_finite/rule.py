@@ -60,8 +60,7 @@ class NonFinite(Rule):
         backward, path = like.backward, like.backward.call.path
         if self._is_done:
             return ANY_LOSS
-        is_singular = self._risks.get(path) == "singular"
-        if backward.loss is None or is_singular or self._bad_steps[-1:] >= [backward.step]:
+        if backward.loss is None or self._bad_steps[-1:] >= [backward.step]:
             return AT_ONCE
         return min(self.history.alarms.get(path, ANY_LOSS), ANY_LOSS) if self.history.has_budget else ANY_LOSS
 

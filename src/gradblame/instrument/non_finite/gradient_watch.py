@@ -5,16 +5,16 @@ from functools import partial
 
 from torch import Tensor
 
-from gradblame.instrument.backward import LiveBackward
+from gradblame.instrument.backward import LiveBackward, Spoiler
 from gradblame.instrument.graphs import Walk, operation_of
 from gradblame.instrument.internals import Node, is_function_node, leaf_of, unwatched
 from gradblame.instrument.marks import mark_of, ordinal_of
 from gradblame.instrument.non_finite.entries import describe_bad, holds_numbers, is_finite
 from gradblame.instrument.non_finite.nodes import is_singular
 from gradblame.instrument.non_finite.search import MOVES, argument_of
+from gradblame.instrument.raw_memory import is_surely_finite
 from gradblame.instrument.saved_tensors import SavedTensors
 from gradblame.instrument.storages import Storages
-from gradblame.trace.events.backward import SpoiltGradient
 from gradblame.trace.graphs import NO_NODE
 from gradblame.trace.queries.non_finite import UNSEEN, BadOrigin
 
@@ -32,18 +32,19 @@ class GradientWatch:
         self.saved, self.storages, self.on_fault = saved, storages, on_fault
 
     def attach(self, backward: LiveBackward, every_node: bool) -> None:
-        for index, node in enumerate(backward.walk.nodes):
+        for node in backward.walk.nodes:
             if is_singular(node) or (every_node and operation_of(node) not in _PASS_THROUGH):
-                backward.hooks.append(node.register_hook(partial(self._ran, backward.spoilt, index, node)))
+                backward.hooks.append(node.register_hook(partial(self.ran, backward.spoilers, node)))
 
-    def _ran(
+    def ran(
         self,
-        spoilt: list[SpoiltGradient],
-        index: int,
+        spoilers: list[Spoiler],
         node: Node,
         made: Sequence[Tensor | None],
         given: Sequence[Tensor | None],
     ) -> None:
+        if all(gradient is None or is_surely_finite(gradient) for gradient in made):
+            return
         with unwatched(self.on_fault):
             pairs = zip(made, node.next_functions, strict=False)
             bad = next((gradient for gradient, (edge, _) in pairs if edge and not is_finite(gradient)), None)
@@ -51,7 +52,7 @@ class GradientWatch:
                 tensors = list(self.saved.of(node))
                 saved = [(slot, self.storages.number_of(v)) for slot, v in tensors if not is_finite(v)]
                 values = describe_bad(bad, argument_of(operation_of(node), dict(tensors)))
-                spoilt.append(SpoiltGradient(index, values, tuple(saved)))
+                spoilers.append(Spoiler(node, values, tuple(saved)))
 
 
 def only_suspect(walk: Walk) -> BadOrigin | None:

@@ -3,7 +3,6 @@
 import math
 import sys
 import weakref
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +17,7 @@ from gradblame.instrument.marks import mark_of
 from gradblame.instrument.non_finite.entries import describe_bad, holds_numbers, is_finite
 from gradblame.instrument.non_finite.gradient_watch import GradientWatch, choose_witnesses, only_suspect
 from gradblame.instrument.non_finite.late import Evidence, LateNumbers, Stopped
+from gradblame.instrument.non_finite.lookout import Lookout
 from gradblame.instrument.non_finite.nodes import TELLING, has_singular, may_hide, see
 from gradblame.instrument.norms import norms
 from gradblame.instrument.optimizers import Optimizers
@@ -63,8 +63,8 @@ class NonFiniteAnswers(LoaderAnswers):
         return {}
 
     @cached_property
-    def _risky(self) -> set[tuple[Line, ...]]:
-        return set()
+    def _lookouts(self) -> dict[tuple[Line, ...], Lookout]:
+        return {}
 
     def watch_gradients(self, every_node: bool) -> Risk:
         backward, nodes = self._backward, self._backward.walk.nodes
@@ -80,18 +80,17 @@ class NonFiniteAnswers(LoaderAnswers):
         risk: Risk = (
             "singular" if has_singular(backward.walk) else "hiding" if any(map(may_hide, nodes)) else ""
         )
-        if risk and len(self._risky) < MOST_SITES:
-            self._risky.add(backward.event.call.path)
+        path = backward.event.call.path
+        if risk and path not in self._lookouts and len(self._lookouts) < MOST_SITES:
+            self._lookouts[path] = Lookout(self._gradient_watch, self.optimizers)
+        if lookout := self._lookouts.get(path):
+            lookout.learn(backward, risk == "singular")
         return risk
 
-    def check_for(self, path: tuple[Line, ...]) -> Callable[[], bool] | None:
-        """For after routine passes, which no rule hears in time to ask `has_bad_witness`."""
-        finders = list(map(self.optimizers.finder, self._learnt.get(path, ((), 0))[0]))
-
-        def looks_sound() -> bool:
-            return all(is_finite(getattr(find(), "grad", None)) for find in finders)
-
-        return looks_sound if path in self._risky else None
+    def lookout_for(self, path: tuple[Line, ...]) -> Lookout | None:
+        if lookout := self._lookouts.get(path):
+            lookout.find_witnesses(self._learnt.get(path, ((), 0))[0])
+        return lookout
 
     def has_bad_witness(self) -> bool:
         return not all(map(is_finite, self._witnesses(self._backward.event.call.path)))
@@ -181,7 +180,7 @@ class NonFiniteAnswers(LoaderAnswers):
         return origin or (only_suspect(backward.walk) if is_hidden and not late else None)
 
     def spoilt_gradients(self) -> tuple[SpoiltGradient, ...]:
-        return tuple(self._backward.spoilt)
+        return self._backward.spoilt
 
     def abandoned_loss(self, after: int) -> tuple[BadOrigin, Call] | None:
         script = vars(sys.modules["__main__"]) if "__main__" in sys.modules else {}
