@@ -23,8 +23,8 @@ WORKLOADS = Path(__file__).resolve().parent / "workloads"
 EXAMPLES = WORKLOADS.parents[1] / "examples"
 LOOPS = {"tiny": 8_000, "cnn": 300, "transformer": 200, "gpt": 700, "episodes": 1_200, "unrolled": 1_600}
 """With the steps of about ten seconds. They are fixed, since the number of audits follows them."""
-SYSTEMS = {"reinforce": 500, "actor_critic": 160}
-"""The examples that are bound by Python, with the episodes of about as long."""
+SYSTEMS = {"reinforce": 800, "actor_critic": 500}
+"""The examples that are bound by Python, with their usual episodes. These take minutes."""
 WAYS = {
     "plain": [],
     "again": [],
@@ -33,7 +33,7 @@ WAYS = {
     "anomaly": [str(WORKLOADS / "anomaly.py")],
 }
 SLOW_WAYS = ("anomaly", "deep")
-"""These cost the same in every step, so a fifth of a loop's steps tell as much."""
+"""These cost the same in every step, so a fifth of the steps tell as much."""
 GROWTH = {
     "nodes": ("unrolled", (40, 1_000), (40, 10_000)),
     "parameters": ("gpt", (40, 4), (40, 40)),
@@ -84,6 +84,16 @@ def time_system(name, options):
 
 
 def system_round(name, ways, episodes):
+    """Episodes grow longer, so the slow ways are compared with a plain run that is as short as theirs."""
+    times = system_times(name, [way for way in ways if way not in SLOW_WAYS], episodes)
+    if slow := [way for way in ways if way in SLOW_WAYS]:
+        short = system_times(name, ["plain", *slow], max(episodes // 5, 2))
+        scale = times["plain"]["whole"] / short["plain"]["whole"]
+        times |= {way: {"whole": scale * short[way]["whole"]} for way in slow}
+    return times
+
+
+def system_times(name, ways, episodes):
     with tempfile.TemporaryDirectory() as scratch:
         words = [EXAMPLES / name / "train.py", "--quick", "--steps", episodes]
         metrics = {way: Path(scratch, f"{way}.json") for way in ways}

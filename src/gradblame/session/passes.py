@@ -100,6 +100,7 @@ class _Passes:
         self.tracer.stepped(frame, event, None)
         if event != "line":
             return False
+        self.session.clock.settle()  # At the same moments in both runs, so that they count alike.
         line, target = (frame.f_code.co_filename, frame.f_lineno), self.target
         if target is not None and line != target.lines[0]:
             return False
