@@ -49,6 +49,9 @@ class Backlog:
         return 0 < len(self._notes) < MOST_NOTES and not self._is_settling
 
     def add(self, note: Note) -> None:
+        if self.is_eager and not self._notes:
+            note[0](*note[1:])
+            return
         self._notes.append(note)
         if self.is_eager:
             self.settle()

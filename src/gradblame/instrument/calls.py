@@ -84,20 +84,21 @@ class Calls:
         """The link for a frame's callers."""
         frames: list[FrameType] = []
         caller: FrameType | None = frame
-        while caller is not None and type(caller.f_trace) is not Link:
+        known: Any = None
+        while caller is not None and type(known := caller.f_trace) is not Link:
             frames.append(caller)
             caller = caller.f_back
-        known: Any = caller and caller.f_trace
         link: Link = self.bottom() if caller is None else known
-        may_leave = gettrace() is None
-        for callee in reversed(frames):
-            if caller is not None:
-                known = link.children.get(id(caller.f_code) + caller.f_lasti)
-                link = link.below(caller.f_code, caller.f_lasti) if known is None else known
-            may_leave = may_leave and not callee.f_code.co_flags & _RESUMABLE
-            if may_leave and callee.f_trace is None:
-                callee.f_trace = link
-            caller = callee
+        code, may_leave = caller and caller.f_code, gettrace() is None
+        while frames:
+            if caller is not None and code is not None:
+                known = link.children.get(id(code) + caller.f_lasti)
+                link = link.below(code, caller.f_lasti) if known is None else known
+            caller = frames.pop()
+            if (code := caller.f_code).co_flags & _RESUMABLE:
+                may_leave = False
+            elif may_leave and caller.f_trace is None:
+                caller.f_trace = link
         return link
 
     def new_link(self, above: Link, code: CodeType, offset: int) -> Link:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from re import compile as pattern
 from threading import get_ident
-from types import CodeType
+from types import CodeType, NoneType
 from typing import Any
 
 import torch
@@ -174,7 +174,7 @@ class Marks:
         self.live_tokens: dict[int, weakref.ref[StepToken]] = {}
         self.token = self._token_of(clock.step)
         self.live_tokens.clear()  # The nodes of the leaves keep the first step's alive.
-        self.recent: deque[Callable[[], object]] = deque([type(None)] * PASSES_ALIVE, PASSES_ALIVE)
+        self.recent: deque[Callable[[], object]] = deque([NoneType] * PASSES_ALIVE, PASSES_ALIVE)
         """Weak references to the marks of the latest routine steps, the oldest first."""
         self.listener: Callable[[Mark], None] | None = None
         self.failed: Mark | None = None

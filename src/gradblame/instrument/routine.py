@@ -6,6 +6,7 @@ Each leaves a note in the backlog. Its event is made from that, and goes to the 
 import weakref
 from collections.abc import Callable, Sequence
 from threading import get_ident
+from types import NoneType
 from typing import Any
 
 import torch
@@ -161,10 +162,10 @@ class RoutinePasses:
             self._keep_up()
         if not plan.is_direct and marks.lines is not None:
             marks.lines.split(link)
-        late = LateMark()
-        known = root.metadata.setdefault("traceback_", late)
-        marks.recent.append(reference := weakref.ref(late))
-        where = (reference, root._sequence_nr(), type(root)) if known is late else known
+        if (where := root.metadata.get("traceback_")) is None:
+            late = root.metadata["traceback_"] = LateMark()
+            where = (weakref.ref(late), root._sequence_nr(), type(root))
+        marks.recent.append(where[0] if type(where) is tuple else NoneType)
         self.core.backlog.add(
             (self._count, plan, number, loss, kwargs.get("accumulate_grad"), args[1], where)
         )
