@@ -27,5 +27,19 @@ def test_any_encoding_gives_the_same_settings(tmp_path, comment, encoding):
 
 def test_a_project_that_sets_nothing_needs_no_library(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "charset_normalizer", None)
-    (tmp_path / "pyproject.toml").write_text('[project]\nname = "mine"\n')
+    (tmp_path / "pyproject.toml").write_text('[project]\ndependencies = ["gradblame"]\n[tool.ruff]\n')
     assert project_settings(tmp_path) == Settings()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[ 'tool' . \"gradblame\" ]\nstrict = true",
+        "tool.gradblame.strict = true",
+        "[tool]\ngradblame = { strict = true }",
+        "tool = { gradblame = { strict = true } }",
+    ],
+)
+def test_the_table_may_be_spelt_in_any_way(tmp_path, text):
+    (tmp_path / "pyproject.toml").write_text(text)
+    assert project_settings(tmp_path) == Settings(strict=True)

@@ -133,10 +133,9 @@ class Modes:
             norm.undone = None
 
     def _wait_for_backward(self, number: int, call: Call) -> None:
-        """Listening keeps a pass from being routine, once a delivery has made that be asked again."""
+        """Listening keeps a pass from being routine."""
         if not self._in_eval:
             self.backwards.before_each = [*self.backwards.before_each, self._backward_begins]
-            self.core.journal.tell()
         self._in_eval[number] = call
 
     def _stop_waiting(self) -> None:
