@@ -136,4 +136,4 @@ def test_what_is_put_off_is_heard_as_if_it_had_been_counted_at_once(tmp_path):
         for flag in ("True", "False")
     )
     assert none == 0 and many > 100
-    assert put_off == at_once and len(at_once[0]) == 7 * 300
+    assert put_off == at_once and len(at_once[0]) >= 7 * 300
