@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from multiprocessing import forkserver
 
 import pytest
 from harness import blames, case, plain_programs, run
@@ -36,6 +37,7 @@ def places(findings):
 
 @pytest.fixture
 def record(tmp_path, monkeypatch):
+    forkserver.ensure_running()  # Or it might start with the variable, and hand it to every later test.
     monkeypatch.setenv(TRACE_VARIABLE, str(tmp_path / "trace.json"))
     return lambda folder: (run(folder / "train.py"), tmp_path / "trace.json")
 

@@ -101,9 +101,11 @@ def leaves_below(root: Node, mark: Mark | None, numbers: LeafNumbers, depth: int
     if (bits := getattr(mark, "leaves", None)) is None:
         bits = 0
         for child in edges_of(root):
-            if isinstance(child, LEAF_NODE):
+            if child is None:
+                continue
+            if type(child) is LEAF_NODE:
                 bits |= 1 << numbers.of(child.variable)
-            elif child is not None:
+            else:
                 earlier = mark_of(child)
                 if (below := getattr(earlier, "leaves", None)) is None:
                     below = leaves_below(child, earlier if depth else None, numbers, depth - 1)

@@ -236,7 +236,7 @@ class Optimizers:
             return False
         try:
             parameters, rates = [], []
-            for group in optimizer.param_groups:
+            for group in getattr(optimizer, "param_groups", ()):
                 if type(rate := group.get("lr")) is not float or not rate:
                     return False
                 parameters += group["params"]

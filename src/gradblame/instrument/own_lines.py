@@ -167,16 +167,11 @@ class OwnLines:
         def reached(code: CodeType, source: int, target: Any = None) -> object:
             before = log.stretch
             stretch = before.next
-            if (
-                (
-                    stretch.at_line == source
-                    if is_line
-                    else stretch.at_offset == (target if is_jump else source + shift)
-                )
-                and stretch.point_code is code
-                and stretch.credit
-                and get_ident() == log.thread
-            ):
+            if is_line:
+                is_next = stretch.at_line == source
+            else:
+                is_next = stretch.at_offset == (target if is_jump else source + shift)
+            if is_next and stretch.point_code is code and stretch.credit and get_ident() == log.thread:
                 if (number := sequence_number()) != (first := log.opened_at):
                     if number - first != before.usual:
                         return in_full(code, source, target)

@@ -73,12 +73,8 @@ class RoutinePasses:
         optimizers: Optimizers,
         lookout_for: Callable[[tuple[Line, ...]], Lookout | None],
     ) -> None:
-        self.core, self.backwards, self.optimizers, self.lookout_for = (
-            core,
-            backwards,
-            optimizers,
-            lookout_for,
-        )
+        self.core, self.backwards = core, backwards
+        self.optimizers, self.lookout_for = optimizers, lookout_for
         self._shortcut = Shortcut(core.marks, 2)
         self._plans: dict[Link, _Plan] = {}
         self._left = self._eager = 0
@@ -119,11 +115,8 @@ class RoutinePasses:
                     marks.leave_backward(filters)
             if plan is not None:
                 try:
-                    if (
-                        spoilers
-                        or schedule.is_open
-                        or not (plan.lookout is None or plan.lookout.looks_sound())
-                    ):
+                    is_sound = not spoilers and (plan.lookout is None or plan.lookout.looks_sound())
+                    if schedule.is_open or not is_sound:
                         self._hand_over(outputs, args, spoilers, result)
                     else:
                         number = backwards.last_node = sequence_number()
@@ -219,7 +212,8 @@ class RoutinePasses:
     def _count_end(self, number: int) -> None:
         core, clock = self.core, self.core.clock
         clock.passes += 1
-        core.journal.emit(_new(BackwardEnds, (self._event, self._alive, *_END_DEFAULTS)))
+        if self._event is not None:  # Ctrl-C may have cut its counting short.
+            core.journal.emit(_new(BackwardEnds, (self._event, self._alive, *_END_DEFAULTS)))
         if clock.is_over or not clock.has_optimizer:
             core.marks.follow_clock(number)
 
