@@ -5,7 +5,7 @@ import sys
 from multiprocessing import forkserver
 
 import pytest
-from harness import blames, case, plain_programs, run
+from harness import blames, case, plain_programs, run, write_program
 
 from gradblame.judge.judge import Judge
 from gradblame.judge.verdicts import Verdicts
@@ -85,3 +85,9 @@ def test_a_stored_trace_is_judged_without_torch(record):
     _, path = record(SILENT["stale-gradient"])
     done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, path], capture_output=True, text=True)
     assert done.stdout == "stale-gradient\n", done.stderr
+
+
+def test_a_write_under_the_jit_tracer_leaves_no_tensor_in_the_trace(tmp_path, record):
+    write_program(tmp_path, "torch.jit.trace(lambda x: x.clone()[1:].relu_(), torch.ones(3))")
+    outcome, path = record(tmp_path)
+    assert outcome.status == 0 and "relu_" in path.read_text(), outcome.stderr

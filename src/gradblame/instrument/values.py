@@ -25,7 +25,8 @@ _new: Callable[..., Any] = tuple.__new__
 
 
 def layout_of(tensor: Tensor) -> Layout | None:
-    if tensor.is_nested or storage_of(tensor) is None:
+    """Under `torch.jit.trace` a shape is made of tensors, and reading it would be traced."""
+    if tensor.is_nested or storage_of(tensor) is None or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return None
     return Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
